@@ -11,8 +11,8 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 from torch.nn.parallel import DistributedDataParallel
 
 import gossip_mpi as gm
-from gossip_mpi._runtime import world
-from gossip_mpi.transport.library import MPI
+from gossip_mpi._job.runtime import world
+from gossip_mpi._transport.library import MPI
 
 TOPOLOGY = "one-peer-exponential"
 

@@ -28,8 +28,8 @@ gc.enable()
 from torch.nn.functional import cross_entropy
 
 import gossip_mpi as gm
-from gossip_mpi.transport.progress import Progress
-from gossip_mpi.transport.recovery import Recovery
+from gossip_mpi._job.recovery import Recovery
+from gossip_mpi._transport.progress import Progress
 
 STEPS, EVERY = 90, 15
 MOMENTUM = {"lr": 0.02, "momentum": 0.8}

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from gossip_mpi.transport import library
+from gossip_mpi._transport import library
 
 RUN = [sys.executable, "-m", "gossip_mpi", "run"]
 # Without these an MPI sees one machine, and bypasses the links through shared memory.

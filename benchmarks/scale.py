@@ -15,7 +15,7 @@ import torch
 from workloads import WORKLOADS
 
 import gossip_mpi as gm
-from gossip_mpi._runtime import world
+from gossip_mpi._job.runtime import world
 from gossip_mpi.optim import _stability
 
 STEPS = 5

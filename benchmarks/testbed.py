@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 
 import gossip_mpi as gm
-from gossip_mpi._ops import allgather_objects
-from gossip_mpi.transport import library
+from gossip_mpi._ops.everyone import allgather_objects
+from gossip_mpi._transport import library
 
 _LAUNCHED = ("PMI_RANK", "PMIX_RANK", "SLURM_STEP_ID", "BENCHMARK_LAUNCHED")
 

@@ -3,18 +3,18 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from gossip_mpi._errors import GossipError
-from gossip_mpi._runtime import device, init, local_rank, local_size, rank, size
+from gossip_mpi._job.runtime import device, init, local_rank, local_size, rank, size
+from gossip_mpi.errors import GossipError
 
 if TYPE_CHECKING:
     from gossip_mpi import checkpoint, data, optim, topology
-    from gossip_mpi._averaging import averaged, consensus_distance
-    from gossip_mpi._neighbor_ops import neighbor_allgather, neighbor_allreduce
-    from gossip_mpi._ops import allgather, allreduce, barrier, broadcast
-    from gossip_mpi._run_log import RunLog
+    from gossip_mpi._ops.averaging import averaged, consensus_distance
+    from gossip_mpi._ops.everyone import allgather, allreduce, barrier, broadcast
+    from gossip_mpi._ops.neighbors import neighbor_allgather, neighbor_allreduce
+    from gossip_mpi._ops.survival import on_loss
+    from gossip_mpi._ops.windows import PushSum, Window
+    from gossip_mpi._run_log.writer import RunLog
     from gossip_mpi._simulation import simulate
-    from gossip_mpi._survival import on_loss
-    from gossip_mpi._windows import PushSum, Window
 
 __version__ = "0.1.0"
 __all__ = [
@@ -44,14 +44,14 @@ __all__ = [
     "topology",
 ]
 _HOMES = {
-    "PushSum": "_windows",
-    "RunLog": "_run_log",
-    "Window": "_windows",
-    "averaged": "_averaging",
-    "consensus_distance": "_averaging",
-    "neighbor_allgather": "_neighbor_ops",
-    "neighbor_allreduce": "_neighbor_ops",
-    "on_loss": "_survival",
+    "PushSum": "_ops.windows",
+    "RunLog": "_run_log.writer",
+    "Window": "_ops.windows",
+    "averaged": "_ops.averaging",
+    "consensus_distance": "_ops.averaging",
+    "neighbor_allgather": "_ops.neighbors",
+    "neighbor_allreduce": "_ops.neighbors",
+    "on_loss": "_ops.survival",
     "simulate": "_simulation",
 }
 
@@ -61,7 +61,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"{__name__}.{name}")
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES.get(name, '_ops')}"), name)
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES.get(name, '_ops.everyone')}"), name)
 
 
 def __dir__() -> list[str]:

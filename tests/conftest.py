@@ -48,6 +48,6 @@ def pytest_sessionfinish(session):
 @pytest.fixture
 def shared_path(tmp_path):
     """An empty directory that is the same on every rank."""
-    from gossip_mpi._ops import allgather_objects
+    from gossip_mpi._ops.everyone import allgather_objects
 
     return Path(allgather_objects(str(tmp_path), "shared_path")[0])

@@ -9,7 +9,7 @@ import sys
 import textwrap
 from pathlib import Path
 
-from gossip_mpi.transport import library
+from gossip_mpi._transport import library
 
 ROOT = Path(__file__).parent.parent
 SIZES = (1, 2, 3, 4, 8)

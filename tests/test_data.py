@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 import gossip_mpi as gm
-from gossip_mpi._ops import allgather_objects
+from gossip_mpi._ops.everyone import allgather_objects
 from gossip_mpi.data import ShardSampler, _splits
 
 COUNT = 203

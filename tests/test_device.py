@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from gossip_mpi._device import choose_device
+from gossip_mpi._job.device import choose_device
 
 
 @pytest.mark.parametrize(

@@ -101,9 +101,9 @@ def test_a_rank_that_averages_alone_is_told_so_as_are_those_it_blocks(job):
 def test_a_frozen_rank_gets_a_warning_and_then_the_deadline(job):
     source = """
     train(3)
-    from gossip_mpi.transport import world
+    from gossip_mpi._job import world
     world.WARN_SECONDS = 1
-    gm._runtime.world().timeout = 2
+    gm._job.runtime.world().timeout = 2
     time.sleep(600 * gm.rank())
     train(1)
     """
@@ -117,7 +117,7 @@ def test_rank_0_may_evaluate_while_others_wait_and_after_they_have_finished(job)
     with gm.averaged(model):
         time.sleep(2 * (gm.rank() == 0))
     train(3)
-    gm._runtime.world().timeout = 1
+    gm._job.runtime.world().timeout = 1
     if gm.rank() == 0:
         time.sleep(3)
         print("evaluated")

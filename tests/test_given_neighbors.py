@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import gossip_mpi as gm
-from gossip_mpi._runtime import world
+from gossip_mpi._job.runtime import world
 from gossip_mpi.topology import Neighbors
 
 pytestmark = pytest.mark.mpi

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from gossip_mpi import GossipError
-from gossip_mpi._launch_check import check_world
+from gossip_mpi._job.launch_check import check_world
 from gossip_mpi.cli import _launcher
 from tests.launching import run
 
@@ -66,7 +66,7 @@ def test_a_world_of_one_is_judged_by_the_innermost_launcher(variables, library, 
 
 @pytest.mark.parametrize("typed", [True, False])
 def test_the_shell_of_srun_pty_may_run_one_process_but_not_pass_that_on(typed):
-    check = "from gossip_mpi._launch_check import check_world; check_world(1, 'MPICH')"
+    check = "from gossip_mpi._job.launch_check import check_world; check_world(1, 'MPICH')"
     terminal, keyboard = pty.openpty()
     with open(terminal), open(keyboard):
         result = subprocess.run(

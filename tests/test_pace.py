@@ -1,6 +1,6 @@
 import pytest
 
-from gossip_mpi.transport.pace import Pace
+from gossip_mpi._transport.pace import Pace
 
 MEGABYTE = 1 << 20
 

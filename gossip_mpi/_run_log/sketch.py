@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gossip_mpi._collectives import wide
+from gossip_mpi._ops.collectives import wide
 
 NUMBERS = 64
 # A prime, so that columns do not line up with those of a weight matrix.

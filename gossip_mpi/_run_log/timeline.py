@@ -8,7 +8,7 @@ from collections import deque
 from pathlib import Path
 from typing import Any
 
-from gossip_mpi._trace import TRACK
+from gossip_mpi._engine.trace import TRACK
 
 
 class Timeline:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
-from gossip_mpi._averaging import running_statistics
+from gossip_mpi._ops.averaging import running_statistics
 
 Loss = Callable[[nn.Module, Any], Tensor]
 

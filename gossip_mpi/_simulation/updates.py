@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gossip_mpi._collectives import wide
-from gossip_mpi._errors import GossipError
+from gossip_mpi._ops.collectives import wide
 from gossip_mpi._simulation.agents import Agents, Gradient, Gradients
+from gossip_mpi.errors import GossipError
 from gossip_mpi.optim import AdaptWithCombine, ChocoSGD, PmSGD, StochasticGradientPush
 from gossip_mpi.optim._layout import wire_dtype_of
 from gossip_mpi.optim._rms import RMSOptimizer

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 import gossip_mpi as gm
-from gossip_mpi import _edges, _ops
-from gossip_mpi._collectives import weighted_sum
+from gossip_mpi._ops import edges, everyone
+from gossip_mpi._ops.collectives import weighted_sum
 from gossip_mpi.bluefog import _job
 from gossip_mpi.bluefog._handles import blocking, start
 from gossip_mpi.topology import Neighbors
@@ -75,7 +75,7 @@ def neighbor_allgather_nonblocking(
     tensor, neighbors = torch.atleast_1d(tensor), _job.job().neighbors
     order = list(neighbors.sources if src_ranks is None else src_ranks)
     if dst_ranks is not None:
-        neighbors = Neighbors(0, _edges.weights_of(order, "src_ranks"), dst_ranks)
+        neighbors = Neighbors(0, edges.weights_of(order, "src_ranks"), dst_ranks)
 
     def join(parts: list[Tensor]) -> Tensor:
         by_rank = dict(zip(sorted(order), parts, strict=True))
@@ -151,15 +151,15 @@ def InferDestinationFromSourceRanks(
 
 
 def _other_side(ranks: Iterable[int], what: str, with_matrix: bool) -> Any:
-    given = _edges.checked(Neighbors(0, _edges.weights_of(ranks, what), ()), gm.rank(), gm.size())
-    lists = _ops.allgather_objects(list(given.sources), f"inferring from {what}")
+    given = edges.checked(Neighbors(0, edges.weights_of(ranks, what), ()), gm.rank(), gm.size())
+    lists = everyone.allgather_objects(list(given.sources), f"inferring from {what}")
     others = [peer for peer, listed in enumerate(lists) if gm.rank() in listed]
     if not with_matrix:
         return others
-    edges = np.eye(gm.size())
+    adjacency = np.eye(gm.size())
     for peer, listed in enumerate(lists):
-        edges[(peer, listed) if what == "dst_ranks" else (listed, peer)] = 1
-    return others, edges / edges.sum(axis=0)
+        adjacency[(peer, listed) if what == "dst_ranks" else (listed, peer)] = 1
+    return others, adjacency / adjacency.sum(axis=0)
 
 
 def _given(
@@ -209,8 +209,8 @@ def _reduction(
             return weighted_sum([(1 / divisor, part) for part in parts])
         return whole(torch.stack(parts).sum(0))
 
-    everyone = Neighbors(1, dict.fromkeys(others, 1.0), others)
-    return partial(gm.neighbor_allgather, tensor, everyone, async_op=True), add
+    all_others = Neighbors(1, dict.fromkeys(others, 1.0), others)
+    return partial(gm.neighbor_allgather, tensor, all_others, async_op=True), add
 
 
 def _overwrite(tensor: Tensor, values: Tensor) -> Tensor:

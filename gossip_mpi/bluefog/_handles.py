@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, ParamSpec
 
-from gossip_mpi._calls import call_name
+from gossip_mpi._ops.calls import call_name
 from gossip_mpi.bluefog import _job, _timeline
 
 P = ParamSpec("P")

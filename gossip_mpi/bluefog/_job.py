@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 import networkx as nx
 
 import gossip_mpi as gm
-from gossip_mpi import _averaging, _calls, _ops, _runtime
+from gossip_mpi._job import runtime
+from gossip_mpi._ops import averaging, calls, everyone
 from gossip_mpi.bluefog import _timeline, topology_util
 from gossip_mpi.topology import Neighbors
 
@@ -42,12 +43,12 @@ def init(topology_fn: Callable[[int], nx.DiGraph] | None = None, is_weighted: bo
     """Joins the job and sets the topology, by default `ExponentialGraph(size())`."""
     global _job
     gm.init()
-    if _runtime._in_worker():
+    if runtime._in_worker():
         return
-    if _runtime.world().recovery:
+    if runtime.world().recovery:
         raise ValueError("BlueFog programs cannot survive a dead rank; use --max-restarts")
     if _job is None:
-        _calls.named_calls()
+        calls.named_calls()
         _job = Job(_machines())
         _timeline.start(gm.rank())
     set_topology(topology_fn(gm.size()) if topology_fn else None, is_weighted)
@@ -131,7 +132,7 @@ def out_neighbor_machine_ranks() -> list[int]:
 
 
 def mpi_threads_supported() -> bool:
-    from gossip_mpi.transport import library
+    from gossip_mpi._transport import library
 
     job()
     return library.thread_level() == "multiple"
@@ -168,12 +169,12 @@ def own_machine() -> list[int]:
 
 def _machines() -> list[list[int]]:
     given = os.environ.get(_PER_MACHINE, "").strip()
-    _averaging.check_same([(_PER_MACHINE, given or "unset")], "bf.init()")
+    averaging.check_same([(_PER_MACHINE, given or "unset")], "bf.init()")
     if given and not (given.isdecimal() and int(given)):
         raise ValueError(f"{_PER_MACHINE} is {given!r}; give a whole number of ranks, at least 1")
-    key = rank() // int(given) if given else _runtime.world().local_ranks[0]
+    key = rank() // int(given) if given else runtime.world().local_ranks[0]
     machines: dict[int, list[int]] = {}
-    for peer, machine in enumerate(_ops.allgather_objects(key, "bf.init()")):
+    for peer, machine in enumerate(everyone.allgather_objects(key, "bf.init()")):
         machines.setdefault(machine, []).append(peer)
     return list(machines.values())
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 import gossip_mpi as gm
-from gossip_mpi import _averaging
+from gossip_mpi._ops import averaging
 from gossip_mpi.bluefog import _collectives, _job
 from gossip_mpi.bluefog._handles import synchronize
 from gossip_mpi.optim._asynchronous import assign, flattened, unflattened
@@ -52,8 +52,8 @@ class Distributed(Optimizer):
         self._counted = False
         self.__setstate__({})
         facts = [("the class", type(self).__name__), ("steps per communication", str(self._every))]
-        facts += [(f"parameter {i}", _averaging.describe(p)) for i, p in enumerate(self._params())]
-        _averaging.check_same(facts, "building an optimizer")
+        facts += [(f"parameter {i}", averaging.describe(p)) for i, p in enumerate(self._params())]
+        averaging.check_same(facts, "building an optimizer")
         for index, each in enumerate(models):
             hook = each.register_forward_pre_hook(_Counter(weakref.ref(self), index, id(each)))
             weakref.finalize(self, hook.remove).atexit = False
@@ -187,7 +187,7 @@ class DistributedGradientAllreduceOptimizer(Distributed):
         used = torch.tensor([param.grad is not None for param in params], device="cpu")
         params = list(itertools.compress(params, gm.allreduce(used, op="max").tolist()))
         grads = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in params]
-        _averaging.average_in_place(grads, "averaging gradients")
+        averaging.average_in_place(grads, "averaging gradients")
         for param, grad in zip(params, grads, strict=True):
             param.grad = grad
 

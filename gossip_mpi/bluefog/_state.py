@@ -11,18 +11,18 @@ import torch
 from torch import Tensor
 
 import gossip_mpi as gm
-from gossip_mpi import _averaging
+from gossip_mpi._ops import averaging
 
 
 def broadcast_parameters(params: Any, root_rank: int) -> None:
     """`params` is a `state_dict`, or tensors with or without their names."""
-    _averaging.broadcast_in_place(_tensors(params), root_rank, "broadcast_parameters")
+    averaging.broadcast_in_place(_tensors(params), root_rank, "broadcast_parameters")
 
 
 def allreduce_parameters(params: Any) -> None:
     """Replaces each tensor by its mean over all ranks."""
     tensors = _tensors(params)
-    _averaging._assign(tensors, _averaging.mean_over_ranks(tensors, "allreduce_parameters"))
+    averaging._assign(tensors, averaging.mean_over_ranks(tensors, "allreduce_parameters"))
 
 
 def broadcast_optimizer_state(optimizer: torch.optim.Optimizer, root_rank: int) -> None:

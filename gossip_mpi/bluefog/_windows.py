@@ -9,8 +9,8 @@ from functools import partial
 from torch import Tensor
 
 import gossip_mpi as gm
-from gossip_mpi import _averaging
-from gossip_mpi._windows.server import Kind
+from gossip_mpi._ops import averaging
+from gossip_mpi._ops.windows.server import Kind
 from gossip_mpi.bluefog import _job
 from gossip_mpi.bluefog._handles import blocking, start
 
@@ -20,7 +20,7 @@ Weights = dict[int, float]
 def win_create(tensor: Tensor, name: str, zero_init: bool = False) -> bool:
     """Every rank calls it. Inboxes start as copies of this rank's tensor, or as zero."""
     job = _job.job()
-    _averaging.check_same([("the name", repr(name))], "win_create")
+    averaging.check_same([("the name", repr(name))], "win_create")
     if name in job.windows:
         raise ValueError(f"a window named {name!r} exists already; free it first")
     job.windows[name] = gm.Window(tensor, job.neighbors, zero=zero_init)

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from gossip_mpi import _runtime
-from gossip_mpi._averaging import averaged, check_same_steps
-from gossip_mpi._survival import atomic
+from gossip_mpi._job import runtime
+from gossip_mpi._ops.averaging import averaged, check_same_steps
+from gossip_mpi._ops.survival import atomic
 from gossip_mpi.checkpoint import _files
 from gossip_mpi.checkpoint._together import together
 
@@ -32,7 +32,7 @@ def export(model: torch.nn.Module, path: str | os.PathLike[str]) -> None:
         return Path(path)
 
     def write() -> None:
-        if _runtime.rank() == 0:
+        if runtime.rank() == 0:
             _replace(target, _plain_state(model))
 
     target = together(_WHAT, check, ValueError)

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import torch
 
-from gossip_mpi._errors import GossipError
+from gossip_mpi.errors import GossipError
 
 
 def read(path: Path, *, mmap: bool = False) -> Any:

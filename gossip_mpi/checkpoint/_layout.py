@@ -14,9 +14,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from gossip_mpi._errors import GossipError
 from gossip_mpi.checkpoint import _files
 from gossip_mpi.checkpoint._together import gathered
+from gossip_mpi.errors import GossipError
 
 FORMAT = "gossip_mpi checkpoint"
 VERSION = 1

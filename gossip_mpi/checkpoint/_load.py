@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from gossip_mpi import _runtime
-from gossip_mpi._survival import atomic
+from gossip_mpi._job import runtime
+from gossip_mpi._ops.survival import atomic
 from gossip_mpi.checkpoint import _layout, _state
 from gossip_mpi.checkpoint._mean import Mean
 from gossip_mpi.checkpoint._together import gathered, together
@@ -44,14 +44,14 @@ def load(
         )
 
     parts = _manifest(checkpoint)
-    resized = len(parts) != _runtime.size()
+    resized = len(parts) != runtime.size()
     if resized:
         part = together(_WHAT, lambda: _average(checkpoint, parts, state))
     else:
         part = together(_WHAT, lambda: _own_part(checkpoint, parts))
     _state.restore(state, part, _WHAT)
 
-    if _runtime.rank() == 0:
+    if runtime.rank() == 0:
         if resized:
             _log.warning("%s was saved by %d ranks: loaded their average", checkpoint, len(parts))
         if unused := sorted(part["kinds"].keys() - state.keys()):
@@ -73,12 +73,12 @@ def _manifest(checkpoint: Path) -> list[dict[str, Any]]:
     if not any(visible):
         raise _layout.damaged(path, "is missing")
     reader = visible.index(True)
-    reads = _runtime.rank() == reader
+    reads = runtime.rank() == reader
     return gathered(_WHAT, lambda: _layout.read_manifest(checkpoint) if reads else [])[reader]
 
 
 def _own_part(checkpoint: Path, parts: list[dict[str, Any]]) -> dict[str, Any]:
-    rank = _runtime.rank()
+    rank = runtime.rank()
     _require(checkpoint, rank, "each rank must run on the host where it saved")
     return _layout.read_part(checkpoint, rank, parts[rank])
 

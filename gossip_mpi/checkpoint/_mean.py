@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gossip_mpi._errors import GossipError
+from gossip_mpi.errors import GossipError
 
 
 class Mean:

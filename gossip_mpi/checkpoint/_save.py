@@ -8,13 +8,13 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from gossip_mpi import _runtime
-from gossip_mpi._averaging import check_same_steps
-from gossip_mpi._errors import GossipError
-from gossip_mpi._ops import allgather_objects
-from gossip_mpi._survival import atomic
+from gossip_mpi._job import runtime
+from gossip_mpi._ops.averaging import check_same_steps
+from gossip_mpi._ops.everyone import allgather_objects
+from gossip_mpi._ops.survival import atomic
 from gossip_mpi.checkpoint import _files, _layout, _state
 from gossip_mpi.checkpoint._together import gathered, together
+from gossip_mpi.errors import GossipError
 
 _WHAT = "checkpoint.save"
 _log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ def save(
     if len(set(keeps := allgather_objects(keep, _WHAT))) > 1:
         raise ValueError(f"keep must be the same on every rank, but they gave {keeps}")
     check_same_steps(_WHAT)
-    rank = _runtime.rank()
+    rank = runtime.rank()
 
     finished, unfinished = _layout.survey(root, _WHAT)
     checkpoint = _layout.folder(root, max([0, *finished, *unfinished]) + 1)
@@ -74,4 +74,4 @@ def _remove(checkpoints: Iterable[Path]) -> None:
         try:
             _layout.remove(checkpoint)
         except OSError as failure:  # Wasted space is no reason to end the training.
-            _log.warning("rank %d could not remove %s: %s", _runtime.rank(), checkpoint, failure)
+            _log.warning("rank %d could not remove %s: %s", runtime.rank(), checkpoint, failure)

@@ -13,9 +13,9 @@ from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from gossip_mpi._errors import GossipError
 from gossip_mpi.checkpoint._together import together
 from gossip_mpi.data import ShardSampler, _random_states
+from gossip_mpi.errors import GossipError
 
 
 def check_arguments(directory: str | os.PathLike[str], state: Mapping[str, Any]) -> Path:

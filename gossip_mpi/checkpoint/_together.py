@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeVar
 
-from gossip_mpi._errors import GossipError
-from gossip_mpi._ops import allgather_objects
+from gossip_mpi._ops.everyone import allgather_objects
+from gossip_mpi.errors import GossipError
 
 T = TypeVar("T")
 

@@ -11,8 +11,8 @@ import sys
 from collections.abc import Sequence
 
 from gossip_mpi import __version__
-from gossip_mpi._errors import GossipError
 from gossip_mpi.cli import doctor, report, run, topology
+from gossip_mpi.errors import GossipError
 
 __all__ = ["main"]
 

@@ -9,7 +9,7 @@ from statistics import median
 
 import numpy as np
 
-from gossip_mpi._log_format import RankLog
+from gossip_mpi._run_log.log_format import RankLog
 
 _SLOW_RANK, _SLOW_LINK = 1.25, 2.0
 # A delay below this share of a step is not worth naming.

@@ -30,8 +30,8 @@ def gather() -> list[Facts]:
     """Every rank calls this, and gets the facts of all."""
     import torch
 
-    from gossip_mpi._ops import allgather_objects
-    from gossip_mpi.transport import library
+    from gossip_mpi._ops.everyone import allgather_objects
+    from gossip_mpi._transport import library
 
     device = gm.device()
     gpu = torch.cuda.get_device_properties(device) if device.type == "cuda" else None

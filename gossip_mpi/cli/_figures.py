@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from gossip_mpi._errors import GossipError
+from gossip_mpi.errors import GossipError
 
 
 def figure(width: float, height: float) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from gossip_mpi._errors import GossipError
+from gossip_mpi.errors import GossipError
 
 # A name never starts with "-", which ssh would take for an option.
 _ENTRY = re.compile(

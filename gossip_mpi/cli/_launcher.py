@@ -8,7 +8,7 @@ import sysconfig
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from gossip_mpi._errors import GossipError
+from gossip_mpi.errors import GossipError
 
 # Debian installs several MPIs side by side under the longer names.
 _NAMES = ("mpiexec", "mpiexec.openmpi", "mpiexec.mpich", "mpiexec.hydra", "mpirun")
@@ -58,7 +58,7 @@ def search_path() -> str:
 def loaded_library() -> tuple[str, tuple[int, ...]]:
     """The name and version of the MPI library that mpi4py loads. This does not start MPI."""
     try:
-        from gossip_mpi.transport import library
+        from gossip_mpi._transport import library
     except ImportError as error:
         raise GossipError(str(error)) from error
     return library.vendor()

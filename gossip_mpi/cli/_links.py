@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from gossip_mpi import _runtime
+from gossip_mpi._job import runtime
 
 if TYPE_CHECKING:
-    from gossip_mpi.transport.channel import Channel
+    from gossip_mpi._transport.channel import Channel
 
 _ALL_PAIRS_UP_TO = 8
 _PINGS = 21
@@ -51,9 +51,9 @@ def rounds(hosts: Sequence[str]) -> list[list[tuple[int, int]]]:
 
 def measure(hosts: Sequence[str]) -> list[Link]:
     """Every rank calls this with each rank's host, and gets all measurements."""
-    from gossip_mpi._ops import allgather_objects, barrier
+    from gossip_mpi._ops.everyone import allgather_objects, barrier
 
-    world = _runtime.world()
+    world = runtime.world()
     channel = world.open_channel(tags=1)
     mine = []
     for pairs in rounds(hosts):

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from gossip_mpi._log_format import RankLog
+from gossip_mpi._run_log.log_format import RankLog
 from gossip_mpi.cli import _diagnosis
 from gossip_mpi.cli._figures import figure
 

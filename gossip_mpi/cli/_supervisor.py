@@ -13,7 +13,7 @@ from pathlib import Path
 from types import FrameType
 from typing import IO
 
-from gossip_mpi._errors import ABORTING
+from gossip_mpi.errors import ABORTING
 
 _GRACE_SECONDS = 5
 _PR_SET_PDEATHSIG = 1

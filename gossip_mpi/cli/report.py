@@ -7,8 +7,8 @@ It also reads the logs of a run that crashed or is still going.
 import argparse
 from pathlib import Path
 
-from gossip_mpi import _log_format
-from gossip_mpi._errors import GossipError
+from gossip_mpi._run_log import log_format
+from gossip_mpi.errors import GossipError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +23,7 @@ def main(arguments: argparse.Namespace) -> int:
     if out.suffix.lower() not in (".html", ".htm"):
         raise GossipError(f"--out is {out}; give a file name that ends in .html")
     try:
-        logs = _log_format.read(arguments.directory)
+        logs = log_format.read(arguments.directory)
         findings = _diagnosis.findings(logs)
         print("\n".join(findings))
         title = f"Run {arguments.directory.resolve().name}"

@@ -13,11 +13,11 @@ import shutil
 import sys
 from pathlib import Path
 
-from gossip_mpi import _runtime
-from gossip_mpi._errors import FINISHED, GossipError
+from gossip_mpi._job import runtime
 from gossip_mpi.cli import _hosts, _launcher
 from gossip_mpi.cli._cores import usable_cores
 from gossip_mpi.cli._supervisor import supervise
+from gossip_mpi.errors import FINISHED, GossipError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,9 +56,9 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.max_restarts < 0 or not (arguments.timeout is None or arguments.timeout > 0):
         raise GossipError("--max-restarts must be 0 or more, and --timeout more than 0.")
 
-    variables = {_runtime.SURVIVE: "1"} if arguments.survive else {}
+    variables = {runtime.SURVIVE: "1"} if arguments.survive else {}
     if arguments.timeout:
-        variables[_runtime.TIMEOUT] = str(arguments.timeout)
+        variables[runtime.TIMEOUT] = str(arguments.timeout)
     if "OMP_NUM_THREADS" not in os.environ:
         # Without hosts, mpiexec spreads the ranks over a Slurm allocation if there is one.
         nodes = int(os.environ.get("SLURM_JOB_NUM_NODES", 1))
@@ -68,7 +68,7 @@ def main(arguments: argparse.Namespace) -> int:
     launcher = _launcher.find()
     command = launcher.command(size, placement, variables, arguments.tag_output)
     if arguments.survive:
-        from gossip_mpi.transport import library
+        from gossip_mpi._transport import library
 
         library.check_survival(launched_for_it=True)
         command += library.SURVIVAL_FLAGS

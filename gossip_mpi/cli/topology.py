@@ -11,7 +11,7 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gossip_mpi._errors import GossipError
+from gossip_mpi.errors import GossipError
 
 if TYPE_CHECKING:
     from gossip_mpi.topology import Topology

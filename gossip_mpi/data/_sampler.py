@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, Sampler
 
-from gossip_mpi import _runtime
+from gossip_mpi._job import runtime
 from gossip_mpi.data import _random_states, _splits
 from gossip_mpi.data._epoch import Epoch
 
@@ -53,7 +53,7 @@ class ShardSampler(Sampler[int]):
         alpha: float | None = None,
         take_over: bool = False,
     ) -> None:
-        self._rank, self._size = _runtime.rank(), _runtime.size()
+        self._rank, self._size = runtime.rank(), runtime.size()
         self._count = _count(data)
         self._shuffle, self._seed = bool(shuffle), _natural("seed", seed)
         _check_options(split, remainder, labels, alpha)
@@ -65,7 +65,7 @@ class ShardSampler(Sampler[int]):
 
         classes = None if labels is None else _classes(labels, self._count)
         self._share: np.ndarray | None = None  # An even split has no lasting share.
-        recovery = _runtime.world().recovery if take_over else None
+        recovery = runtime.world().recovery if take_over else None
         self._eras = recovery.eras if recovery else [[]]
         self._members, self._owners = self._eras[-1], np.arange(0)
         if classes is None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from gossip_mpi import _averaging, _ops, _survival
+from gossip_mpi._ops import averaging, everyone, survival
 from gossip_mpi.optim import _options, _rules, _stability
 from gossip_mpi.optim._engine import Engine, Write
 from gossip_mpi.optim._floor import FlooredOptimizer
@@ -121,10 +121,10 @@ class DecentLaM(FlooredOptimizer):
         if self._connected:
             self._agreeing_on_a_variant()
 
-    @_survival.atomic
+    @survival.atomic
     def _agreeing_on_a_variant(self) -> None:
         # Rounding on unlike processors could tip a close decision either way.
-        stabilized, rate = _ops.broadcast_for(
+        stabilized, rate = everyone.broadcast_for(
             "building an optimizer",
             torch.tensor([self.variant == "stabilized", self.mixing_rate], dtype=torch.float64),
             0,
@@ -248,14 +248,14 @@ class PmSGD(SGDOptimizer):
             steps = self._steps
         self._ending_a_join(steps)
 
-    @_survival.atomic
+    @survival.atomic
     def _ending_a_join(self, steps: int) -> None:
         place = steps * self._size + self._rank
         # A joined rank's scheduler stood still, so all take the values of one that ran to the end.
-        root = _ops.reduce_for("opt.join()", place, "max") % self._size
+        root = everyone.reduce_for("opt.join()", place, "max") % self._size
         buffers = [self.state.get(param, {}).get(MOMENTUM) for param in self._params()]
         tensors = self._params() + [buffer for buffer in buffers if buffer is not None]
-        _averaging.broadcast_in_place(tensors, root, "opt.join()")
+        averaging.broadcast_in_place(tensors, root, "opt.join()")
 
     def _adopt(self, engine: Engine) -> None:
         super()._adopt(engine)
@@ -267,7 +267,7 @@ class PmSGD(SGDOptimizer):
                     if self.state[param].get(MOMENTUM) is None:
                         self.state[param][MOMENTUM] = torch.zeros_like(param)
                     tensors.append(self.state[param][MOMENTUM])
-            _averaging.average_in_place(tensors, "regrouping")
+            averaging.average_in_place(tensors, "regrouping")
 
     def _exchange(self, layout: Layout) -> MeanExchange:
         return MeanExchange(layout)

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gossip_mpi import _averaging, _runtime, _survival
-from gossip_mpi._errors import GossipError
-from gossip_mpi._trace import span
-from gossip_mpi._windows.push_sum import PushSum, work_until_all
+from gossip_mpi._engine.trace import span
+from gossip_mpi._job import runtime
+from gossip_mpi._ops import averaging, survival
+from gossip_mpi._ops.windows.push_sum import PushSum, work_until_all
+from gossip_mpi.errors import GossipError
 from gossip_mpi.optim._base import Closure, simulated_size
 from gossip_mpi.optim._planning import signature
 from gossip_mpi.optim._wrappers import Wrapper
@@ -57,7 +58,7 @@ class AsyncPushSum(Wrapper):
         work_until_all("opt.join()", self._mix)
         self._mix(last=True)
         if self._recovery:
-            _survival.stop_if_too_few()
+            survival.stop_if_too_few()
 
     def _after_loss(self) -> None:
         # Its PushSum goes on by itself, since ranks that run freely have no point to meet at.
@@ -71,8 +72,8 @@ class AsyncPushSum(Wrapper):
         if self._mixes:
             self._mix()
         self._steps += 1
-        _runtime.world().free_steps += 1
-        if _survival.floor and self._size < _survival.floor[0]:
+        runtime.world().free_steps += 1
+        if survival.floor and self._size < survival.floor[0]:
             self._settle()
         return loss
 
@@ -87,7 +88,7 @@ class AsyncPushSum(Wrapper):
             (f"whether parameter {i} is trained", str(p in trained))
             for i, p in enumerate(self._params())
         ]
-        _averaging.check_same(facts, "AsyncPushSum")
+        averaging.check_same(facts, "AsyncPushSum")
         if self._average:
             self._average.free()
         self._mixed, self._planned = params, signature(self._live())
@@ -107,7 +108,7 @@ def push_parameters(average: PushSum, params: Sequence[Tensor], mix: Callable[[]
             view.copy_(param)
         if not average.mass.mul_(average.weight).sum().isfinite():
             raise GossipError(
-                f"rank {_runtime.rank()} has parameters that are not finite, and no other rank "
+                f"rank {runtime.rank()} has parameters that are not finite, and no other rank "
                 "has mixed them in. Lower the rate or clip."
             )
         mix()

@@ -12,9 +12,10 @@ from typing import Any, ClassVar
 
 import torch
 
-from gossip_mpi import _averaging, _runtime, _survival
-from gossip_mpi._errors import Interrupted
-from gossip_mpi._trace import span
+from gossip_mpi._engine.trace import span
+from gossip_mpi._job import runtime
+from gossip_mpi._ops import averaging, survival
+from gossip_mpi.errors import Interrupted
 from gossip_mpi.optim import _gradients, _join, _options
 from gossip_mpi.optim._engine import Engine
 from gossip_mpi.optim._planning import PlanningOptimizer
@@ -44,10 +45,10 @@ class GossipOptimizer(PlanningOptimizer):
         self._options = _options.parse(self._algorithm, options, own, self._refused_options)
         simulated = simulated_size.get()
         self._simulated = bool(simulated)
-        job = None if simulated else _runtime.world()
+        job = None if simulated else runtime.world()
         self._rank, self._size = (job.rank, job.size) if job else (0, simulated)
         self._given = topology
-        self._topology = _survival.current(topology) if job else resolve(topology, simulated)
+        self._topology = survival.current(topology) if job else resolve(topology, simulated)
         self._recovery = job.recovery if job else None
         if self._recovery:
             self._recovery.listen(self)
@@ -70,13 +71,13 @@ class GossipOptimizer(PlanningOptimizer):
                 self._algorithm,
             )
 
-    @_survival.atomic
+    @survival.atomic
     def _building_an_optimizer(self, facts: tuple[tuple[str, str], ...]) -> None:
         settings = [
             ("the algorithm", self._algorithm),
             ("the topology", self._topology._fingerprint),
         ]
-        _averaging.check_same([*settings, *facts, *self._options.shared()], "building an optimizer")
+        averaging.check_same([*settings, *facts, *self._options.shared()], "building an optimizer")
         self._admit("building an optimizer")
 
     @property
@@ -188,13 +189,13 @@ class GossipOptimizer(PlanningOptimizer):
         loss = self._update(closure, idle)
         if self._averages:
             params = [entry.param for entry in self._live()]
-            _averaging.average_in_place(params, f"the exact average after step {self._steps}")
+            averaging.average_in_place(params, f"the exact average after step {self._steps}")
         self._steps += 1
-        _runtime.world().steps_taken += 1
+        runtime.world().steps_taken += 1
         self._after_step()
         if self._regrouped:
             self._regrouped = False
-            _survival.stop_if_too_few()
+            survival.stop_if_too_few()
         return loss
 
     def _try_to_mix(self, mix: Callable[[], object]) -> bool:
@@ -208,7 +209,7 @@ class GossipOptimizer(PlanningOptimizer):
             return self._mixes
         if (self._steps + 1) % self._options.mix_every:
             return False
-        _runtime.world().heal()
+        runtime.world().heal()
         done, mixed = self._recovery.counts.get(self._rounds, 0), False
         while not mixed and self._size > 1 and done >= self._recovery.highest(self._rounds):
             with contextlib.suppress(Interrupted):
@@ -220,8 +221,8 @@ class GossipOptimizer(PlanningOptimizer):
 
     def _after_loss(self) -> None:
         """Turns to the ranks that are left, without communicating."""
-        self._rank, self._size = _runtime.rank(), _runtime.size()
-        self._topology = _survival.current(self._given)
+        self._rank, self._size = runtime.rank(), runtime.size()
+        self._topology = survival.current(self._given)
         self._engine = self._planned = None
         self._release()
 

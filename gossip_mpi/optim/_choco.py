@@ -11,18 +11,19 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from gossip_mpi import _averaging, _collectives, _runtime, _survival
-from gossip_mpi._calls import Calls
-from gossip_mpi._errors import GossipError
-from gossip_mpi._neighbor_ops import with_neighbors
-from gossip_mpi._trace import span
+from gossip_mpi._engine.trace import span
+from gossip_mpi._job import runtime
+from gossip_mpi._job.ending import UNEVEN_STEPS_CURE
+from gossip_mpi._ops import averaging, collectives, survival
+from gossip_mpi._ops.calls import Calls
+from gossip_mpi._ops.neighbors import with_neighbors
+from gossip_mpi._transport.channel import Activity, Link, Steps
+from gossip_mpi.errors import GossipError
 from gossip_mpi.optim import _compression, _options, _rules
 from gossip_mpi.optim._base import Closure
 from gossip_mpi.optim._from_rule import RuleOptimizer
 from gossip_mpi.optim._gradients import Gradients
 from gossip_mpi.topology import Topology
-from gossip_mpi.transport.channel import Activity, Link, Steps
-from gossip_mpi.transport.ending import UNEVEN_STEPS_CURE
 
 
 class ChocoSGD(RuleOptimizer):
@@ -74,7 +75,7 @@ class ChocoSGD(RuleOptimizer):
         super()._release()
         self._calls: Calls | None = None
 
-    @_survival.atomic
+    @survival.atomic
     def _opening_a_channel(self) -> Calls:
         self._calls = calls = Calls(lanes=1, lasting=False)
         calls.channel.buckets = 1
@@ -107,17 +108,16 @@ class ChocoSGD(RuleOptimizer):
             for values, own, *others in zip(everything, encoded, *received.values(), strict=True):
                 values.q, *theirs = (self._decode(parts, values.x) for parts in (own, *others))
                 out, spare = (
-                    torch.empty_like(values.q, dtype=_collectives.wide(values.q.dtype))
-                    for _ in "12"
+                    torch.empty_like(values.q, dtype=collectives.wide(values.q.dtype)) for _ in "12"
                 )
                 sources = list(zip(self._neighbors().sources.values(), theirs, strict=True))
-                self._rule.finish(values, _collectives.pull(values.q, sources, out, spare))
+                self._rule.finish(values, collectives.pull(values.q, sources, out, spare))
 
     def _encode(self, calls: Calls, everything: list[_rules.Values]) -> list[list[Tensor]]:
         encoded, finite = [], []
         for values in everything:
             self._rule.message(values, z := torch.empty_like(values.x))
-            finite.append(z.sum(dtype=_collectives.wide(z.dtype)).isfinite().cpu())
+            finite.append(z.sum(dtype=collectives.wide(z.dtype)).isfinite().cpu())
             encoded.append(self._codec.encode(_real(z)))
         if not all(finite):
             reason = (
@@ -126,7 +126,7 @@ class ChocoSGD(RuleOptimizer):
                 "pass nonfinite='skip' to drop such gradients."
             )
             calls.channel.close(reason)
-            _runtime.world().raised = True
+            runtime.world().raised = True
             raise GossipError(reason)
         return encoded
 
@@ -137,13 +137,13 @@ class ChocoSGD(RuleOptimizer):
         like = [part for parts in encoded for part in parts]
         message = _compression.pack(like) if like else torch.empty(0, dtype=torch.uint8)
         trained = {values.x for values in everything}
-        shapes = [_averaging.describe(p) if p in trained else "frozen" for p in self._params()]
+        shapes = [averaging.describe(p) if p in trained else "frozen" for p in self._params()]
         what = f"step {self._steps} of ChocoSGD"
         header = f"{what}, training set {hashlib.sha256(repr(shapes).encode()).hexdigest()[:8]}"
 
         def fetch(link: Link, sources: list[int], destinations: list[int]) -> Steps:
             inbox = {peer: torch.empty_like(message) for peer in sources}
-            yield from _collectives.swap(link, message, destinations, inbox)
+            yield from collectives.swap(link, message, destinations, inbox)
             return inbox
 
         inbox = calls.start(

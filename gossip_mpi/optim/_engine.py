@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from gossip_mpi._errors import GossipError
-from gossip_mpi._trace import span
+from gossip_mpi._engine.trace import span
+from gossip_mpi._job.ending import UNEVEN_STEPS_CURE
+from gossip_mpi._transport.channel import Activity
+from gossip_mpi.errors import GossipError
 from gossip_mpi.optim._exchange import Exchange
 from gossip_mpi.optim._layout import Block, Bucket
-from gossip_mpi.transport.channel import Activity
-from gossip_mpi.transport.ending import UNEVEN_STEPS_CURE
 
 # Writes a block's message into a flat tensor, changing nothing else.
 Write = Callable[[Block, Tensor], None]

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 
 from torch import Tensor
 
-from gossip_mpi import _runtime
-from gossip_mpi._trace import UNOBSERVED, span
+from gossip_mpi._engine.trace import UNOBSERVED, span
+from gossip_mpi._job import runtime
+from gossip_mpi._job.ending import UNEVEN_STEPS_CURE
+from gossip_mpi._transport.channel import Activity, Link, Task, Transfer
 from gossip_mpi.optim._layout import Block, Bucket, Layout
-from gossip_mpi.transport.channel import Activity, Link, Task, Transfer
-from gossip_mpi.transport.ending import UNEVEN_STEPS_CURE
 
 # After the buckets' tags come these.
 CLOSING, RELEASE = 0, 1
@@ -30,7 +30,7 @@ class Exchange(ABC):
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
-        self.world = _runtime.world()
+        self.world = runtime.world()
         self.channel = self.world.open_channel(len(layout.buckets) + 2)
         self.channel.buckets = len(layout.buckets)
         self.activity = Activity("building an optimizer")

@@ -9,12 +9,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gossip_mpi import _collectives, _runtime
+from gossip_mpi._job import runtime
+from gossip_mpi._ops import collectives
+from gossip_mpi._transport.channel import Gate, Link, Steps, Task
+from gossip_mpi._transport.staging import Buffer
 from gossip_mpi.optim._exchange import CLOSING, Exchange
 from gossip_mpi.optim._layout import Block, Bucket, Layout
 from gossip_mpi.topology._hierarchical import Hierarchical
-from gossip_mpi.transport.channel import Gate, Link, Steps, Task
-from gossip_mpi.transport.staging import Buffer
 
 
 class _GroupExchange(Exchange):
@@ -24,7 +25,7 @@ class _GroupExchange(Exchange):
         # The progress thread does the reductions, so they are on the host.
         self._outbox = {s: Buffer(s.zeros(s.wire), on_host=True) for s in layout.slabs}
         self._result = {
-            s: Buffer(s.zeros(_collectives.wide(s.dtype) if wide else s.wire), on_host=True)
+            s: Buffer(s.zeros(collectives.wide(s.dtype) if wide else s.wire), on_host=True)
             for s in layout.slabs
         }
         self._inboxes = [
@@ -56,7 +57,7 @@ class _GroupExchange(Exchange):
 
     def pull(self, block: Block) -> Tensor:
         mixed, out = self._result[block.slab].tensor[block.span], block.wide_scratch("work")
-        return _collectives.pull(self.outgoing(block), [(self._rate, mixed)], out, out)
+        return collectives.pull(self.outgoing(block), [(self._rate, mixed)], out, out)
 
     def _start(self, bucket: Bucket, between: Callable[[Link, Tensor], Steps] | None) -> None:
         outbox = self._outbox[bucket.slab]
@@ -80,17 +81,17 @@ def _average(
     inbox: Tensor,
     between: Callable[[Link, Tensor], Steps] | None,
 ) -> Steps:
-    shard = yield from _collectives.reduce_shard(link, members, message, "mean", result, inbox)
+    shard = yield from collectives.reduce_shard(link, members, message, "mean", result, inbox)
     if between:
         yield from between(link, shard)
-    yield from _collectives.share_shards(link, members, result)
+    yield from collectives.share_shards(link, members, result)
 
 
 class MeanExchange(_GroupExchange):
     """The all-reduce of the baseline. It also finds the parameters that any rank has used."""
 
     def __init__(self, layout: Layout) -> None:
-        super().__init__(layout, range(_runtime.size()), wide=False)
+        super().__init__(layout, range(runtime.size()), wide=False)
         self.used = [False] * len(layout.params)
         self._views = {
             param: view
@@ -111,7 +112,7 @@ class MeanExchange(_GroupExchange):
     def commit(self, stale: list[Bucket], resend: Callable[[Bucket], None], rate: float) -> None:
         buckets, link = self.layout.buckets, self.link(CLOSING)
         flags = torch.tensor([b in stale for b in buckets] + self.used, device="cpu")
-        task = self.channel.spawn(_collectives.allreduce(link, flags, "max"), link.tag)
+        task = self.channel.spawn(collectives.allreduce(link, flags, "max"), link.tag)
         self.wait([task])
         anywhere = task.result.tolist()
         self.used = anywhere[len(buckets) :]
@@ -128,7 +129,7 @@ class HierarchicalExchange(_GroupExchange):
 
     def __init__(self, layout: Layout, topology: Hierarchical) -> None:
         self._topology = topology
-        self._host, self._place = divmod(_runtime.rank(), topology._local_size)
+        self._host, self._place = divmod(runtime.rank(), topology._local_size)
         first = self._host * topology._local_size
         super().__init__(layout, range(first, first + topology._local_size), wide=True)
         self._shards: list[dict[int, Tensor]] = [{} for _ in layout.buckets]
@@ -170,7 +171,7 @@ def _gossip(
 
     own = buffer(-1, wire).copy_(shard)
     inbox = {peer: buffer(i, wire) for i, peer in enumerate(weights)}
-    yield from _collectives.swap(link, own, destinations, inbox)
+    yield from collectives.swap(link, own, destinations, inbox)
     sources = [(weight, inbox[peer]) for peer, weight in weights.items()]
     out = buffer(-2, shard.dtype)
-    shard += _collectives.pull(own, sources, out, buffer(-3, shard.dtype) if sources[1:] else out)
+    shard += collectives.pull(own, sources, out, buffer(-3, shard.dtype) if sources[1:] else out)

@@ -10,10 +10,10 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 
-from gossip_mpi import _collectives
-from gossip_mpi._averaging import check_same_steps
-from gossip_mpi._calls import Calls, Handle
-from gossip_mpi.transport.channel import Activity
+from gossip_mpi._ops import collectives
+from gossip_mpi._ops.averaging import check_same_steps
+from gossip_mpi._ops.calls import Calls, Handle
+from gossip_mpi._transport.channel import Activity
 
 _WAITING = Activity(
     "opt.join()",
@@ -48,7 +48,7 @@ def announce(idle_step: Callable[[], object]) -> None:
 
 def _vote(number: int) -> Handle:
     return _votes().start(
-        lambda link, _: _collectives.extremes(link, f"{number:0{_DIGITS}}"),
+        lambda link, _: collectives.extremes(link, f"{number:0{_DIGITS}}"),
         _WAITING,
         lambda extremes: int(extremes[1][:_DIGITS]),
     )

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gossip_mpi._collectives import wide
+from gossip_mpi._ops.collectives import wide
 
 # On a CPU a block's operands should fit the cache; on a GPU launches should be few.
 BLOCK_NUMBERS = {"cpu": 1 << 17, "cuda": 1 << 21}

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 import numpy as np
 from torch import Tensor
 
-from gossip_mpi import _collectives
+from gossip_mpi._ops import collectives
+from gossip_mpi._transport import shared, staging
+from gossip_mpi._transport.channel import Transfer
+from gossip_mpi._transport.staging import Buffer
 from gossip_mpi.optim._exchange import CLOSING, RELEASE, Exchange
 from gossip_mpi.optim._layout import Block, Bucket, Layout, Slab
 from gossip_mpi.topology import Topology
-from gossip_mpi.transport import shared, staging
-from gossip_mpi.transport.channel import Transfer
-from gossip_mpi.transport.staging import Buffer
 
 Buffers = dict[Slab, Buffer]
 _CACHE_LINE = 64
@@ -136,7 +136,7 @@ class NeighborExchange(Exchange):
         sources = [(s.weight, s.buffers[block.slab].part(block.span)) for s in self._arrived]
         out = block.wide_scratch("work")
         spare = block.wide_scratch("spare") if len(sources) > 1 else out
-        return _collectives.pull(self._own[block.slab].part(block.span), sources, out, spare)
+        return collectives.pull(self._own[block.slab].part(block.span), sources, out, spare)
 
     def _find_neighbors(self, number: int) -> None:
         _, sources, destinations = self._topology.neighbors(self.world.rank, number)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch import Tensor
 
-from gossip_mpi import _averaging, _survival
+from gossip_mpi._ops import averaging, survival
 from gossip_mpi.optim import _early
 from gossip_mpi.optim._engine import Engine
 from gossip_mpi.optim._exchange import Exchange
@@ -19,7 +19,7 @@ from gossip_mpi.topology import Topology
 from gossip_mpi.topology._hierarchical import Hierarchical
 
 if TYPE_CHECKING:
-    from gossip_mpi.transport.recovery import Recovery
+    from gossip_mpi._job.recovery import Recovery
 
 
 class PlanningOptimizer(torch.optim.Optimizer):
@@ -55,7 +55,7 @@ class PlanningOptimizer(torch.optim.Optimizer):
         if not (self._simulated or (self._connected and self._admitted.issuperset(self._params()))):
             self._taking_in_parameters(what)
 
-    @_survival.atomic
+    @survival.atomic
     def _taking_in_parameters(self, what: str) -> None:
         params = self._params()
         for param in params:
@@ -65,14 +65,14 @@ class PlanningOptimizer(torch.optim.Optimizer):
                     "dense parameters on the CPU or CUDA"
                 )
         facts = [
-            (f"parameter {i} of group {g}", _averaging.describe(param))
+            (f"parameter {i} of group {g}", averaging.describe(param))
             for g, group in enumerate(self.param_groups)
             for i, param in enumerate(group["params"])
         ]
-        _averaging.check_same(facts, what)
+        averaging.check_same(facts, what)
         new = [param for param in params if param not in self._admitted]
         if self._options.broadcast_parameters and self._size > 1:
-            _averaging.broadcast_in_place(new, 0, what)
+            averaging.broadcast_in_place(new, 0, what)
         _early.disown(new)
         self._admitted.update(new)
 
@@ -85,20 +85,20 @@ class PlanningOptimizer(torch.optim.Optimizer):
         self._regrouped = bool(self._recovery)
         return engine
 
-    @_survival.atomic
+    @survival.atomic
     def _regrouping(self, entries: list[Entry]) -> Engine:
         planned = signature(entries)
         entries = list({entry.param: entry for entry in entries}.values())
         devices = list(dict.fromkeys(param.device for param, _ in entries))
         states = {
-            p: f"trained ({_averaging.describe(p)}, {p.device.type} {devices.index(p.device)})"
+            p: f"trained ({averaging.describe(p)}, {p.device.type} {devices.index(p.device)})"
             for p, _ in entries
         }
         facts = [("the optimizer's step", str(self._steps))] + [
             (f"parameter {i}", states.get(p, "frozen")) for i, p in enumerate(self._params())
         ]
         what = "step() after freezing, unfreezing, adding or loading parameters"
-        _averaging.check_same(facts, what if self._engine else "the first step")
+        averaging.check_same(facts, what if self._engine else "the first step")
         if self._engine:
             self._engine.exchange.channel.close("the optimizer's parameters have changed")
         # The old buffers go first, so that memory never holds both.

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from gossip_mpi._collectives import wide
+from gossip_mpi._ops.collectives import wide
 from gossip_mpi.optim import _options, _rms_limits, _rules
 from gossip_mpi.optim._from_rule import RuleOptimizer
 from gossip_mpi.optim._gradients import Gradients

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gossip_mpi._errors import GossipError, Interrupted
+from gossip_mpi.errors import GossipError, Interrupted
 from gossip_mpi.optim._base import Closure, GossipOptimizer
 from gossip_mpi.optim._engine import Engine, Write
 from gossip_mpi.optim._layout import Block, Entry

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import gossip_mpi as gm
-from gossip_mpi._runtime import world
+from gossip_mpi._job.runtime import world
 from tests.optim.table import EARLY
 from tests.optim.test_rms import DECAY, LR, SIZES, problem, run
 

@@ -9,9 +9,9 @@ import torch
 from torch.profiler import profile
 
 import gossip_mpi as gm
-from gossip_mpi._runtime import world
+from gossip_mpi._job.runtime import world
+from gossip_mpi._transport import shared
 from gossip_mpi.optim import _layout
-from gossip_mpi.transport import shared
 from tests.optim.table import assert_close, loss_of, mlp, ours, reference, train
 
 pytestmark = [pytest.mark.mpi, pytest.mark.ranks(2)]

@@ -149,7 +149,7 @@ def test_staging_changes_no_bit(name, topology, monkeypatch):
 def test_shared_memory_and_messages_in_one_step(name, monkeypatch):
     expected, *_ = quadratic(name, graph("ring"), SCHEDULE, shared_memory=False)
     pair = gm.rank() // 2 * 2
-    monkeypatch.setattr(gm._runtime.world(), "local_ranks", [pair, pair + 1])
+    monkeypatch.setattr(gm._job.runtime.world(), "local_ranks", [pair, pair + 1])
     np.testing.assert_array_equal(quadratic(name, graph("ring"), SCHEDULE)[0], expected)
 
 

@@ -6,7 +6,7 @@ import textwrap
 
 import pytest
 
-from gossip_mpi.transport import library
+from gossip_mpi._transport import library
 from tests.launching import CAN_SURVIVE, mpiexec, run, run_script
 
 RUN = [sys.executable, "-m", "gossip_mpi", "run"]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from gossip_mpi import _log_format
+from gossip_mpi._run_log import log_format
 from gossip_mpi.cli import _diagnosis, main
 
 # Four ranks on a ring of links of 400 Mbit/s, except that rank 2 sends to rank 3 at 40.
@@ -26,9 +26,9 @@ def report(capsys, directory, *options, status=0):
 
 
 def test_version_1_opens_whole():
-    logs = _log_format.read(STORED)
+    logs = log_format.read(STORED)
     for rank, log in logs.items():
-        header, *lines = map(json.loads, _log_format.path(STORED, rank).read_text().splitlines())
+        header, *lines = map(json.loads, log_format.path(STORED, rank).read_text().splitlines())
         assert (log.header, log.records) == (header, [line | {"size": 4} for line in lines])
     assert list(_diagnosis.consensus_distances(logs)) == [1, 10]
 
@@ -63,8 +63,8 @@ def test_the_page_loads_nothing_and_users_text_stays_text(logs, capsys):
 
 
 def test_after_a_crash(logs, capsys):
-    _log_format.path(logs, 0).unlink()
-    cut = _log_format.path(logs, 1)
+    log_format.path(logs, 0).unlink()
+    cut = log_format.path(logs, 1)
     cut.write_bytes(cut.read_bytes()[:-700] + b"\0\xff" * 9)
     output = report(capsys, logs)
     assert "no log of rank 0" in output and "rank 1 ends first" in output
@@ -73,17 +73,17 @@ def test_after_a_crash(logs, capsys):
 
 def test_a_smaller_job_in_the_same_directory_replaces_the_larger(logs):
     for rank in range(2):
-        file = _log_format.path(logs, rank)
+        file = log_format.path(logs, rank)
         header, *lines = file.read_text().splitlines()
         again = json.dumps(json.loads(header) | {"size": 2, "time": 1e11})
         file.write_text("\n".join([header, *lines, again, *lines[4:]]))
-    assert [len(log.records) for log in _log_format.read(logs).values()] == [12, 12, 4, 4]
+    assert [len(log.records) for log in log_format.read(logs).values()] == [12, 12, 4, 4]
 
 
 def test_line_ends_empty_lines_and_a_byte_order_mark_change_nothing(logs):
     for file in logs.iterdir():
         file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n\r\n"))
-    assert _log_format.read(logs) == _log_format.read(STORED)
+    assert log_format.read(logs) == log_format.read(STORED)
 
 
 def test_bad_input(logs, tmp_path, capsys, monkeypatch):
@@ -91,8 +91,8 @@ def test_bad_input(logs, tmp_path, capsys, monkeypatch):
     assert "no rank-*.jsonl" in report(capsys, tmp_path, status=1)
     assert "ends in .html" in report(capsys, logs, "--out", "rank-00000.jsonl", status=1)
     assert "No such file" in report(capsys, logs, "--out", f"{tmp_path}/no/a.html", status=1)
-    file = _log_format.path(logs, 1)
+    file = log_format.path(logs, 1)
     file.write_text(file.read_text().replace('"version":1', '"version":2'))
     assert "upgrade gossip_mpi" in report(capsys, logs, status=1)
-    monkeypatch.setattr(_log_format, "MOST_BYTES", 1000)
+    monkeypatch.setattr(log_format, "MOST_BYTES", 1000)
     assert "hold more than" in report(capsys, logs, status=1)

@@ -9,8 +9,8 @@ import torch
 from torch.profiler import profile
 
 import gossip_mpi as gm
-from gossip_mpi import _log_format
-from gossip_mpi._runtime import world
+from gossip_mpi._job.runtime import world
+from gossip_mpi._run_log import log_format
 from gossip_mpi.cli import _diagnosis
 from tests.checkpoint.helpers import disk_full_after
 from tests.optim.table import ONE_OF_EACH, loss_of, mlp, ours, train
@@ -29,7 +29,7 @@ def logged(directory, steps, name="DSGD", sleep=0.0, timeline=False, **options):
             opt.step()
             log.record(loss=loss, rank=gm.rank(), overflow=torch.inf)
     gm.barrier()
-    return model, _log_format.read(directory)
+    return model, log_format.read(directory)
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH)
@@ -55,7 +55,7 @@ def test_the_logs_give_the_consensus_distance(shapes, shared_path):
         log.record()
         assert world().progress.messages_sent == sent
     exact = gm.consensus_distance(model)
-    estimates = _diagnosis.consensus_distances(_log_format.read(shared_path))
+    estimates = _diagnosis.consensus_distances(log_format.read(shared_path))
     assert estimates == {1: pytest.approx(exact, rel=0.25)}
 
 
@@ -71,7 +71,7 @@ def test_a_slow_rank_is_named_and_its_links_are_not(shared_memory, shared_path):
 def test_a_log_that_is_continued_after_a_crash(shared_path):
     logged(shared_path, 6)
     gm.barrier()
-    with _log_format.path(shared_path, gm.rank()).open("a") as file:
+    with log_format.path(shared_path, gm.rank()).open("a") as file:
         file.write('{"step":7,"ste')
     model = mlp()
     opt = ours("DSGD", model.parameters())
@@ -80,7 +80,7 @@ def test_a_log_that_is_continued_after_a_crash(shared_path):
         train(model, opt, range(1))
         log.record(loss=-1)
     gm.barrier()
-    own = _log_format.read(shared_path)[gm.rank()]
+    own = log_format.read(shared_path)[gm.rank()]
     assert [record["step"] for record in own.records] == [1, 2, 3, 4, 5]
     assert (own.records[-1]["values"], own.damaged_lines) == ({"loss": -1}, 1)
 

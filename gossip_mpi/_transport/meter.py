@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gossip_mpi.transport.channel import Task, Transfer
+from gossip_mpi._transport.channel import Task, Transfer
 
 # Gets a track, a name, and the times at which something began and ended.
 Listener = Callable[[str, str, float, float], None]

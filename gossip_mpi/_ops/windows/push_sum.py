@@ -9,11 +9,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from gossip_mpi import _collectives, _ops, _runtime, _survival
-from gossip_mpi._windows.server import Kind
-from gossip_mpi._windows.window import Window
+from gossip_mpi._job import runtime
+from gossip_mpi._ops import collectives, everyone, survival
+from gossip_mpi._ops.windows.server import Kind
+from gossip_mpi._ops.windows.window import Window
+from gossip_mpi._transport.channel import Task
 from gossip_mpi.topology import Topology
-from gossip_mpi.transport.channel import Task
 
 # A rank that gets nothing back keeps this much, or its weight would underflow.
 _LEAST_WEIGHT = 1e-4
@@ -37,14 +38,14 @@ class PushSum:
         if not isinstance(tensor, Tensor):
             raise TypeError(f"PushSum got a {type(tensor).__name__}; give a torch tensor")
         inexact = tensor.is_floating_point() or tensor.is_complex()
-        dtype = _collectives.wide(tensor.dtype) if inexact else torch.float64
-        self._topology = _survival.current(topology)
+        dtype = collectives.wide(tensor.dtype) if inexact else torch.float64
+        self._topology = survival.current(topology)
         self._window = Window(tensor.detach().to(dtype, copy=True), self._topology, zero=True)
         self._sent: dict[int, Task] = {}
         self._steps = 0
-        reason = f"rank {_runtime.rank()} has dropped its PushSum"
+        reason = f"rank {runtime.rank()} has dropped its PushSum"
         weakref.finalize(self, self._window._server.channel.close_soon, reason).atexit = False
-        if recovery := _runtime.world().recovery:
+        if recovery := runtime.world().recovery:
             recovery.listen(self)
 
     def _after_loss(self) -> None:
@@ -72,8 +73,8 @@ class PushSum:
         rank neither piles up messages nor drains the others of their weight.
         """
         self._window.collect()
-        graph = _survival.current(self._topology)
-        destinations = graph.neighbors(_runtime.rank(), self._steps).destinations
+        graph = survival.current(self._topology)
+        destinations = graph.neighbors(runtime.rank(), self._steps).destinations
         self._steps += 1
         ready = [peer for peer in destinations if peer not in self._sent or self._sent[peer].done]
         if ready and self.weight > _LEAST_WEIGHT:
@@ -84,9 +85,9 @@ class PushSum:
     def drain(self) -> None:
         """Waits for all ranks, and until nothing is on its way."""
         # To take shares while others still step, and send none, would drain them.
-        _ops.reduce_for("PushSum.drain()", 0, "max")
+        everyone.reduce_for("PushSum.drain()", 0, "max")
         collect = self._window.collect
-        _runtime.world().wait(list(self._sent.values()), "PushSum.drain()", _paced(collect))
+        runtime.world().wait(list(self._sent.values()), "PushSum.drain()", _paced(collect))
         work_until_all("PushSum.drain()", collect)
 
     def free(self) -> None:
@@ -96,8 +97,8 @@ class PushSum:
 
 def work_until_all(what: str, work: Callable[[], object]) -> None:
     """Does `work` over and over, until every rank has come here."""
-    arrived = _ops.reduce_for(what, 0, "max", async_op=True)
-    _runtime.world().wait([arrived._task], arrived._activity, _paced(work))
+    arrived = everyone.reduce_for(what, 0, "max", async_op=True)
+    runtime.world().wait([arrived._task], arrived._activity, _paced(work))
 
 
 def _paced(work: Callable[[], object]) -> Callable[[], None]:

@@ -10,12 +10,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from gossip_mpi import _collectives
-from gossip_mpi._errors import Interrupted
-from gossip_mpi.transport.channel import Channel, Link, Steps, Task
+from gossip_mpi._ops import collectives
+from gossip_mpi._transport.channel import Channel, Link, Steps, Task
+from gossip_mpi.errors import Interrupted
 
 if TYPE_CHECKING:
-    from gossip_mpi.transport.recovery import Recovery
+    from gossip_mpi._job.recovery import Recovery
 
 
 @dataclass
@@ -63,7 +63,7 @@ class Ledger:
             call.result = yield from call.begin()
             self._recovery.lacking.discard((self._name, call.number))
             if not call.alone:
-                yield from _collectives.extremes(Link(self._channel, call.tag), "done")
+                yield from collectives.extremes(Link(self._channel, call.tag), "done")
         except Exception:
             self._forget(call)
             raise

@@ -9,10 +9,10 @@ from collections import deque
 from collections.abc import Hashable, Iterator
 from typing import Any
 
-from gossip_mpi.transport.channel import Channel, Route, Task, Transfer
-from gossip_mpi.transport.library import MPI
-from gossip_mpi.transport.meter import Meter
-from gossip_mpi.transport.pace import BULK_BYTES, Pace
+from gossip_mpi._transport.channel import Channel, Route, Task, Transfer
+from gossip_mpi._transport.library import MPI
+from gossip_mpi._transport.meter import Meter
+from gossip_mpi._transport.pace import BULK_BYTES, Pace
 
 # Counts are C ints before MPI 4, so longer messages travel in parts.
 PART_BYTES = 1 << 30

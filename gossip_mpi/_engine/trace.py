@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 
 if TYPE_CHECKING:
-    from gossip_mpi.transport.meter import Listener
+    from gossip_mpi._transport.meter import Listener
 
 TRACK = "training"
 listeners: list[Listener] = []

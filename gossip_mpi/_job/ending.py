@@ -15,9 +15,9 @@ from types import TracebackType
 
 import mpi4py.run
 
-from gossip_mpi._errors import ABORTING, FINISHED
-from gossip_mpi.transport.library import MPI
-from gossip_mpi.transport.world import World
+from gossip_mpi._job.world import World
+from gossip_mpi._transport.library import MPI
+from gossip_mpi.errors import ABORTING, FINISHED
 
 UNEVEN_STEPS_CURE = (
     "If the ranks took different numbers of steps, put the training loop inside `with opt.join():`."

@@ -7,7 +7,7 @@ import re
 
 import mpi4py
 
-from gossip_mpi._errors import GossipError
+from gossip_mpi.errors import GossipError
 
 mpi4py.rc.initialize = False
 mpi4py.rc.finalize = True

@@ -4,7 +4,7 @@ import os
 import shlex
 import sys
 
-from gossip_mpi._errors import GossipError
+from gossip_mpi.errors import GossipError
 
 # What each launcher calls the number of processes it started, innermost launcher first:
 # mpiexec inside an allocation starts its own daemons as a Slurm step. SLURM_NTASKS is no
@@ -24,7 +24,7 @@ def check_before_mpi() -> None:
             f"`{_our_command(os.environ.get('WORLD_SIZE', 'N'))}`, mpiexec or srun instead."
         )
     if "OMPI_COMM_WORLD_SIZE" in os.environ and "PMI_SIZE" not in os.environ:
-        from gossip_mpi.transport import library
+        from gossip_mpi._transport import library
 
         # MPICH can be built to speak that launcher's protocol, and then lists it in its options.
         if library.vendor()[0] == "MPICH" and "pmix" not in library.version().lower():

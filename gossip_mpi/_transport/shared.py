@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from gossip_mpi.transport.channel import Activity, Link
+from gossip_mpi._transport.channel import Activity, Link
 
 log = logging.getLogger("gossip_mpi")
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from gossip_mpi._errors import GossipError
+from gossip_mpi.errors import GossipError
 
 NAME = "gossip_mpi run log"
 VERSION = 1

@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
-from gossip_mpi import _collectives, _runtime
-from gossip_mpi._ledger import Ledger
-from gossip_mpi.transport.channel import Activity, Link, Steps, Task
+from gossip_mpi._job import runtime
+from gossip_mpi._ops import collectives
+from gossip_mpi._ops.ledger import Ledger
+from gossip_mpi._transport.channel import Activity, Link, Steps, Task
 
 _LANES = 256
 _MOST_NAMED_LANES = 1 << 26
@@ -45,7 +46,7 @@ class Calls:
     """Gives each call a number and a tag; one that finds its tag in use starts when it is free."""
 
     def __init__(self, lanes: int = _LANES, *, lasting: bool = True) -> None:
-        self.channel = _runtime.world().open_channel(lanes)
+        self.channel = runtime.world().open_channel(lanes)
         self._lanes = lanes
         self._count = 0
         recovery = self.channel.world.recovery
@@ -78,7 +79,7 @@ def calls() -> Calls:
 def named_calls() -> Calls:
     """Every rank calls this at one point, before its first call with a name."""
     calls()
-    return Calls(min(_MOST_NAMED_LANES, _runtime.world().last_tag // 2))
+    return Calls(min(_MOST_NAMED_LANES, runtime.world().last_tag // 2))
 
 
 def call(
@@ -108,22 +109,22 @@ def call(
 
 def begin_sequence(what: str) -> int:
     """Returns the era in which all ranks have come here, and gives them the same free tags."""
-    world = _runtime.world()
+    world = runtime.world()
     recovery = world.recovery
     assert recovery
 
     def steps(link: Link, header: str) -> Steps:
-        yield from _collectives.agree(link, header)
+        yield from collectives.agree(link, header)
         # An attempt that failed may have opened a channel on some ranks only.
         tags = torch.tensor([world.next_tag], device="cpu")
-        return int((yield from _collectives.allreduce(link, tags, "max"))), recovery.era
+        return int((yield from collectives.allreduce(link, tags, "max"))), recovery.era
 
     world.next_tag, era = call(what, steps, lambda result: result, async_op=False)
     return era
 
 
 def end_sequence(what: str) -> None:
-    call(f"the end of {what}", _collectives.agree, lambda _: None, async_op=False)
+    call(f"the end of {what}", collectives.agree, lambda _: None, async_op=False)
 
 
 def _digest(name: str) -> int:

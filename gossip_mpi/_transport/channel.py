@@ -7,11 +7,11 @@ from collections.abc import Generator, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from gossip_mpi._errors import GossipError, Interrupted
+from gossip_mpi.errors import GossipError, Interrupted
 
 if TYPE_CHECKING:
-    from gossip_mpi.transport.library import MPI
-    from gossip_mpi.transport.world import World
+    from gossip_mpi._job.world import World
+    from gossip_mpi._transport.library import MPI
 
 
 class Gate(Protocol):

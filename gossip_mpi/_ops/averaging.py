@@ -10,10 +10,11 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
-from gossip_mpi import _ops, _runtime
-from gossip_mpi._errors import GossipError
-from gossip_mpi._survival import atomic
-from gossip_mpi.transport.ending import uneven_steps
+from gossip_mpi._job import runtime
+from gossip_mpi._job.ending import uneven_steps
+from gossip_mpi._ops import everyone
+from gossip_mpi._ops.survival import atomic
+from gossip_mpi.errors import GossipError
 
 # Tensors travel packed, in batches of about this many bytes.
 _BATCH_BYTES = 1 << 25
@@ -59,15 +60,15 @@ def consensus_distance(model: nn.Module) -> float:
     squares = 0.0
     for batch in _batches(list(model.parameters()), what):
         own = _packed(batch).to(torch.promote_types(batch[0].dtype, torch.float64))
-        squares += (own - _ops.reduce_for(what, own, "mean")).abs().square().sum().item()
-    return math.sqrt(_ops.reduce_for(what, squares, "mean"))
+        squares += (own - everyone.reduce_for(what, own, "mean")).abs().square().sum().item()
+    return math.sqrt(everyone.reduce_for(what, squares, "mean"))
 
 
 def check_same_steps(what: str) -> None:
-    steps = _runtime.world().steps_taken
-    most, negated_fewest = _ops.reduce_for(what, torch.tensor([steps, -steps]), "max").tolist()
+    steps = runtime.world().steps_taken
+    most, negated_fewest = everyone.reduce_for(what, torch.tensor([steps, -steps]), "max").tolist()
     if most != -negated_fewest:
-        _runtime.world().raised = True
+        runtime.world().raised = True
         raise GossipError(f"in {what}, {uneven_steps(-negated_fewest, most)}")
 
 
@@ -77,11 +78,11 @@ def mean_over_ranks(tensors: Sequence[Tensor], what: str) -> list[Tensor]:
     for batch in _batches(tensors, what):
         own = _packed(batch)
         # Averaging the differences from rank 0 keeps equal values, infinite ones too, as they are.
-        base = _ops.broadcast_for(what, own, 0)
+        base = everyone.broadcast_for(what, own, 0)
         inexact = own.is_floating_point() or own.is_complex()
         wide = torch.promote_types(own.dtype, torch.float32) if inexact else torch.int64
         difference = (own.to(wide) - base.to(wide)).masked_fill_(own == base, 0)
-        shift = _ops.reduce_for(what, difference, "mean")
+        shift = everyone.reduce_for(what, difference, "mean")
         mean = base.to(wide) + (shift if inexact else shift.round().long())
         means.update(_unpacked(mean.to(own.dtype), batch))
     return [means[tensor] for tensor in tensors]
@@ -90,13 +91,13 @@ def mean_over_ranks(tensors: Sequence[Tensor], what: str) -> list[Tensor]:
 @atomic
 def average_in_place(tensors: Sequence[Tensor], what: str) -> None:
     for batch in _batches(tensors, what):
-        mean = _unpacked(_ops.reduce_for(what, _packed(batch), "mean"), batch)
+        mean = _unpacked(everyone.reduce_for(what, _packed(batch), "mean"), batch)
         _assign(batch, list(mean.values()))
 
 
 def broadcast_in_place(tensors: Sequence[Tensor], root: int, what: str) -> None:
     for batch in _batches(tensors, what):
-        theirs = _unpacked(_ops.broadcast_for(what, _packed(batch), root), batch)
+        theirs = _unpacked(everyone.broadcast_for(what, _packed(batch), root), batch)
         _assign(batch, list(theirs.values()))
 
 
@@ -104,10 +105,12 @@ def broadcast_in_place(tensors: Sequence[Tensor], root: int, what: str) -> None:
 def check_same(facts: Sequence[tuple[str, str]], what: str) -> None:
     """Raises on every rank, naming the first (subject, value) in which the ranks differ."""
     digest = int.from_bytes(hashlib.sha256(repr(list(facts)).encode()).digest()[:7], "big")
-    highest, negated_lowest = _ops.reduce_for(what, torch.tensor([digest, -digest]), "max").tolist()
+    highest, negated_lowest = everyone.reduce_for(
+        what, torch.tensor([digest, -digest]), "max"
+    ).tolist()
     if highest == -negated_lowest:
         return
-    ours, *others = (dict(theirs) for theirs in _ops.allgather_objects(facts, what))
+    ours, *others = (dict(theirs) for theirs in everyone.allgather_objects(facts, what))
     for rank, theirs in enumerate(others, start=1):
         for subject in {**ours, **theirs}:
             if ours.get(subject) != theirs.get(subject):

@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gossip_mpi import _collectives, _edges, _runtime, _survival
-from gossip_mpi._calls import call
-from gossip_mpi._operands import operand_of
+from gossip_mpi._job import runtime
+from gossip_mpi._ops import collectives, edges, survival
+from gossip_mpi._ops.calls import call
+from gossip_mpi._ops.operands import operand_of
+from gossip_mpi._transport.channel import Link, Steps
 from gossip_mpi.topology import Neighbors, Topology
 from gossip_mpi.topology._base import whole_number
 from gossip_mpi.topology._hierarchical import Hierarchical
 from gossip_mpi.topology._resolve import resolve
-from gossip_mpi.transport.channel import Link, Steps
 
 Graph = Topology | str | Neighbors
 
@@ -45,7 +46,7 @@ def neighbor_allreduce(
     operand = operand_of(tensor, copy=async_op)
     host = operand.as_float().host
     if local_size == 1 and not isinstance(topology, Neighbors):
-        topology = _survival.current(topology)
+        topology = survival.current(topology)
     if isinstance(topology, Hierarchical) and local_size == 1:
         local_size, topology = topology._local_size, topology._between
     neighbors, graph = _neighbors(topology, step, whole_number(local_size, "local_size", 1))
@@ -63,17 +64,17 @@ def neighbor_allreduce(
         inbox = yield from with_neighbors(link, header, neighbors, fetch, check)
         sources = [(weight, inbox[peer]) for peer, weight in neighbors.sources.items()]
         if isinstance(topology, Neighbors):
-            return _collectives.weighted_sum([(neighbors.self_weight, own), *sources])
+            return collectives.weighted_sum([(neighbors.self_weight, own), *sources])
         return _mix(own, sources)
 
     def in_blocks(link: Link, header: str) -> Steps:
-        yield from _collectives.agree(link, header)
+        yield from collectives.agree(link, header)
         first = link.channel.world.rank // local_size * local_size
         members, flat = range(first, first + local_size), host.view(-1)
         out, inbox = torch.empty_like(flat), flat.new_empty(len(flat) + local_size)
-        shard = yield from _collectives.reduce_shard(link, members, flat, "mean", out, inbox)
+        shard = yield from collectives.reduce_shard(link, members, flat, "mean", out, inbox)
         shard.copy_((yield from gossip(link, header, shard)))
-        yield from _collectives.share_shards(link, members, out)
+        yield from collectives.share_shards(link, members, out)
         return out.view(host.shape)
 
     def by_ranks(link: Link, header: str) -> Steps:
@@ -97,11 +98,11 @@ def neighbor_allgather(
     `topology` and `check` are as for `neighbor_allreduce`, but weights do not count.
     """
     operand = operand_of(x, copy=async_op)
-    topology = topology if isinstance(topology, Neighbors) else _survival.current(topology)
+    topology = topology if isinstance(topology, Neighbors) else survival.current(topology)
     neighbors, graph = _neighbors(topology, step, 1)
 
     def fetch(link: Link, sources: list[int], destinations: list[int]) -> Steps:
-        return _collectives.gather(link, operand.host, sources, destinations)
+        return collectives.gather(link, operand.host, sources, destinations)
 
     def steps(link: Link, header: str) -> Steps:
         return with_neighbors(link, header, neighbors, fetch, check)
@@ -115,10 +116,10 @@ def with_neighbors(
 ) -> Steps:
     """Runs `fetch(link, sources, destinations)` once both ends of each edge agree on `header`."""
     if check:
-        yield from _collectives.agree(link, header)
-        yield from _edges.check_all(link, neighbors)
-    edges = _edges.describe(link.channel.world.rank, neighbors)
-    errors = yield from _collectives.agree_with(link, {p: f"{header}{e}" for p, e in edges.items()})
+        yield from collectives.agree(link, header)
+        yield from edges.check_all(link, neighbors)
+    words = edges.describe(link.channel.world.rank, neighbors)
+    errors = yield from collectives.agree_with(link, {p: f"{header}{e}" for p, e in words.items()})
     # The neighbors that agree are still served, so that none of them is left waiting.
     sources = [peer for peer in neighbors.sources if peer not in errors]
     destinations = [peer for peer in neighbors.destinations if peer not in errors]
@@ -130,34 +131,34 @@ def with_neighbors(
 
 def _neighbors(topology: Graph, step: int | None, local_size: int) -> tuple[Neighbors, str]:
     """In blocks, a rank's neighbors are those that have its place in the neighboring blocks."""
-    blocks, left_over = divmod(_runtime.size(), local_size)
+    blocks, left_over = divmod(runtime.size(), local_size)
     if left_over:
-        raise ValueError(f"local_size is {local_size}; it must divide the {_runtime.size()} ranks")
-    block, place = divmod(_runtime.rank(), local_size)
+        raise ValueError(f"local_size is {local_size}; it must divide the {runtime.size()} ranks")
+    block, place = divmod(runtime.rank(), local_size)
     suffix = f" in blocks of {local_size}" if local_size > 1 else ""
     if isinstance(topology, Neighbors):
-        given = _edges.checked(topology, block, blocks)
-        return _edges.spread(given, local_size, place), f"given neighbors{suffix}"
+        given = edges.checked(topology, block, blocks)
+        return edges.spread(given, local_size, place), f"given neighbors{suffix}"
     graph = resolve(topology, blocks)
     if graph.period != 1:
         if step is None:
             raise ValueError(f"topology {graph.name!r} changes every step; pass step=")
         suffix += f" at step {step}"
     neighbors = graph.neighbors(block, 0 if graph.period == 1 else step or 0)
-    return _edges.spread(neighbors, local_size, place), graph._fingerprint + suffix
+    return edges.spread(neighbors, local_size, place), graph._fingerprint + suffix
 
 
 def _cure(topology: Graph) -> str:
-    return _edges.CURE if isinstance(topology, Neighbors) else ""
+    return edges.CURE if isinstance(topology, Neighbors) else ""
 
 
 def _mix(own: Tensor, sources: list[tuple[float, Tensor]]) -> Tensor:
     mixed = torch.empty_like(own)
     flat = own.view(-1)
-    scratch = own.new_empty((2, min(len(flat), _MIX_NUMBERS)), dtype=_collectives.wide(own.dtype))
+    scratch = own.new_empty((2, min(len(flat), _MIX_NUMBERS)), dtype=collectives.wide(own.dtype))
     for start in range(0, len(flat), _MIX_NUMBERS):
         part = slice(start, start + _MIX_NUMBERS)
         theirs = [(weight, tensor.view(-1)[part]) for weight, tensor in sources]
         out, spare = scratch[:, : len(flat[part])]
-        mixed.view(-1)[part] = _collectives.pull(flat[part], theirs, out, spare).add_(flat[part])
+        mixed.view(-1)[part] = collectives.pull(flat[part], theirs, out, spare).add_(flat[part])
     return mixed

@@ -12,11 +12,11 @@ import time
 from collections import defaultdict
 from typing import TYPE_CHECKING, Any
 
-from gossip_mpi.transport.channel import Activity, Channel, Route, Task, Transfer
-from gossip_mpi.transport.library import MPI
+from gossip_mpi._transport.channel import Activity, Channel, Route, Task, Transfer
+from gossip_mpi._transport.library import MPI
 
 if TYPE_CHECKING:
-    from gossip_mpi.transport.world import World
+    from gossip_mpi._job.world import World
 
 CONTROL_TAG = 0
 _LISTEN_SECONDS = 0.02

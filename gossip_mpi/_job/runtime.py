@@ -6,13 +6,14 @@ import multiprocessing
 import os
 from typing import TYPE_CHECKING, Any
 
-from gossip_mpi import _device, _launch_check
-from gossip_mpi._errors import GossipError
+from gossip_mpi._job import launch_check
+from gossip_mpi._job.device import choose_device
+from gossip_mpi.errors import GossipError
 
 if TYPE_CHECKING:
     import torch
 
-    from gossip_mpi.transport.world import World
+    from gossip_mpi._job.world import World
 
 # Worker processes read their rank's place from here, since they must not touch MPI.
 _PLACE = "GOSSIP_MPI_PLACE"
@@ -48,15 +49,16 @@ def init(comm: Any = None, *, timeout: float = 1800, survive: bool = False) -> N
         if survive and not _world.recovery and _world.size > 1:
             raise GossipError("gm.init() was already called without survive=True")
         return
-    _launch_check.check_before_mpi()
+    launch_check.check_before_mpi()
 
-    from gossip_mpi.transport import ending, library
-    from gossip_mpi.transport.world import World
+    from gossip_mpi._job import ending
+    from gossip_mpi._job.world import World
+    from gossip_mpi._transport import library
 
     if comm is not None and not (isinstance(comm, library.MPI.Intracomm) and comm):
         raise TypeError(f"comm is {comm!r}; give an mpi4py intracommunicator that has this rank")
     library.start()
-    _launch_check.check_world(library.MPI.COMM_WORLD.Get_size(), library.version())
+    launch_check.check_world(library.MPI.COMM_WORLD.Get_size(), library.version())
     _comm = library.MPI.COMM_WORLD if comm is None else comm
     if survive := survive and _comm.Get_size() > 1:
         library.check_survival(library.launched_to_survive())
@@ -92,7 +94,7 @@ def local_size() -> int:
 
 def device() -> torch.device:
     """The device to compute on: one of the host's GPUs by local rank, or else the CPU."""
-    return _device.choose_device(local_rank() if _first_local_rank is None else _first_local_rank)
+    return choose_device(local_rank() if _first_local_rank is None else _first_local_rank)
 
 
 def world() -> World:

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 
-from gossip_mpi._errors import GossipError
-from gossip_mpi.transport.channel import Link, Steps
+from gossip_mpi._transport.channel import Link, Steps
+from gossip_mpi.errors import GossipError
 
 # A header is a call's description and a rank, twice. MPI accepts a short message silently, so
 # no data moves between two ranks before their headers agree.

@@ -17,8 +17,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gossip_mpi import _runtime
-from gossip_mpi.transport.channel import Steps
+from gossip_mpi._job import runtime
+from gossip_mpi._transport.channel import Steps
 
 _REQUEST, _DATA, _REPLY = range(3)
 # In a job up to this size, a rank can lock one that is not its neighbor.
@@ -61,7 +61,7 @@ class Inbox:
 class Server:
     def __init__(self, tensor: Tensor, inboxes: dict[int, Inbox], readers: Iterable[int]) -> None:
         self.tensor, self.weight = tensor, 1.0
-        self.world = _runtime.world()
+        self.world = runtime.world()
         self.channel = self.world.open_channel(3)
         self.channel.served = self.channel.lasts = True
         self.restart(inboxes, readers)

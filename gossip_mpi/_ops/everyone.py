@@ -9,16 +9,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from gossip_mpi import _collectives, _runtime
-from gossip_mpi._calls import call
-from gossip_mpi._errors import GossipError
-from gossip_mpi._operands import operand_of
-from gossip_mpi.transport.channel import Link, Steps
+from gossip_mpi._job import runtime
+from gossip_mpi._ops import collectives
+from gossip_mpi._ops.calls import call
+from gossip_mpi._ops.operands import operand_of
+from gossip_mpi._transport.channel import Link, Steps
+from gossip_mpi.errors import GossipError
 
 
 def barrier(*, async_op: bool = False) -> Any:
     """Returns once every rank has called it."""
-    return call("barrier", _collectives.agree, lambda _: None, async_op)
+    return call("barrier", collectives.agree, lambda _: None, async_op)
 
 
 def allreduce(x: Any, *, op: str, async_op: bool = False) -> Any:
@@ -27,18 +28,18 @@ def allreduce(x: Any, *, op: str, async_op: bool = False) -> Any:
 
 
 def reduce_for(what: str, x: Any, op: str, async_op: bool = False) -> Any:
-    if op not in _collectives.REDUCTIONS:
+    if op not in collectives.REDUCTIONS:
         raise ValueError(f"op {op!r} is unknown; use 'sum', 'mean', 'min' or 'max'")
     operand = operand_of(x, copy=async_op)
     host = operand.as_float().host if op == "mean" else operand.host
     if op == "sum" and host.dtype == torch.bool:
         host = host.long()
     # An op that torch lacks for this dtype fails here, on every rank, and not in mid-exchange.
-    _collectives.REDUCTIONS[op](host.new_zeros(1), host.new_zeros(1))
+    collectives.REDUCTIONS[op](host.new_zeros(1), host.new_zeros(1))
 
     def steps(link: Link, header: str) -> Steps:
-        yield from _collectives.agree(link, header)
-        return (yield from _collectives.allreduce(link, host.view(-1), op)).view(host.shape)
+        yield from collectives.agree(link, header)
+        return (yield from collectives.allreduce(link, host.view(-1), op)).view(host.shape)
 
     return call(what, steps, operand.restore, async_op, operand.describe())
 
@@ -49,23 +50,21 @@ def broadcast(x: Any, root: int = 0, *, async_op: bool = False) -> Any:
 
 
 def broadcast_for(what: str, x: Any, root: int, async_op: bool = False) -> Any:
-    if not 0 <= operator.index(root) < _runtime.size():
-        raise ValueError(f"root is {root}; give a rank from 0 to {_runtime.size() - 1}")
+    if not 0 <= operator.index(root) < runtime.size():
+        raise ValueError(f"root is {root}; give a rank from 0 to {runtime.size() - 1}")
     with torch.inference_mode(False):
         operand = operand_of(x, copy=True)
 
-    job = _runtime.world()
+    job = runtime.world()
     source = job.first_number(root)
 
     def steps(link: Link, header: str) -> Steps:
         # After a loss, the same number may mean another rank.
-        yield from _collectives.agree(
-            link, header + f" from first rank {source}" * (source != root)
-        )
+        yield from collectives.agree(link, header + f" from first rank {source}" * (source != root))
         members = job.recovery.eras[-1] if job.recovery else range(job.size)
         if source not in members:
             raise GossipError(f"the root of {what} has died, and its value with it")
-        yield from _collectives.broadcast(link, operand.host, members.index(source))
+        yield from collectives.broadcast(link, operand.host, members.index(source))
         return operand.host
 
     return call(what, steps, operand.restore, async_op, operand.describe())
@@ -82,8 +81,8 @@ def _allgather_for(what: str, x: Any, async_op: bool = False) -> Any:
     def steps(link: Link, header: str) -> Steps:
         rank = link.channel.world.rank
         others = [peer for peer in range(link.channel.world.size) if peer != rank]
-        yield from _collectives.agree(link, header)
-        inbox = yield from _collectives.gather(link, operand.host, others, others)
+        yield from collectives.agree(link, header)
+        inbox = yield from collectives.gather(link, operand.host, others, others)
         return {**inbox, rank: operand.host}
 
     return call(what, steps, operand.in_rank_order, async_op, operand.describe(any_length=True))

@@ -15,12 +15,12 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol
 
-from gossip_mpi._errors import GossipError, Interrupted
-from gossip_mpi.transport import pace
-from gossip_mpi.transport.library import MPI
+from gossip_mpi._transport import pace
+from gossip_mpi._transport.library import MPI
+from gossip_mpi.errors import GossipError, Interrupted
 
 if TYPE_CHECKING:
-    from gossip_mpi.transport.world import World
+    from gossip_mpi._job.world import World
 
 log = logging.getLogger("gossip_mpi")
 

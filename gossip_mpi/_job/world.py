@@ -10,13 +10,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 
-from gossip_mpi._errors import GossipError
-from gossip_mpi.transport import library, pace
-from gossip_mpi.transport.channel import Activity, Channel, Task, Transfer
-from gossip_mpi.transport.library import MPI
-from gossip_mpi.transport.progress import Progress
-from gossip_mpi.transport.recovery import Recovery
-from gossip_mpi.transport.watchdog import CONTROL_TAG, Watchdog
+from gossip_mpi._job.recovery import Recovery
+from gossip_mpi._job.watchdog import CONTROL_TAG, Watchdog
+from gossip_mpi._transport import library, pace
+from gossip_mpi._transport.channel import Activity, Channel, Task, Transfer
+from gossip_mpi._transport.library import MPI
+from gossip_mpi._transport.progress import Progress
+from gossip_mpi.errors import GossipError
 
 log = logging.getLogger("gossip_mpi")
 

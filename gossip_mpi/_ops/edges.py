@@ -9,11 +9,11 @@ from collections.abc import Iterable, Mapping
 
 import torch
 
-from gossip_mpi import _collectives
-from gossip_mpi._calls import call
-from gossip_mpi._errors import GossipError
+from gossip_mpi._ops import collectives
+from gossip_mpi._ops.calls import call
+from gossip_mpi._transport.channel import Link, Steps
+from gossip_mpi.errors import GossipError
 from gossip_mpi.topology import Neighbors
-from gossip_mpi.transport.channel import Link, Steps
 
 CURE = "Each of a rank's destinations must have it among its sources, and the reverse."
 
@@ -74,11 +74,11 @@ def check_all(link: Link, neighbors: Neighbors) -> Steps:
     edges = _edges(rank, neighbors)
     # Each edge counts up at its sender and down at its receiver.
     balance = sum(_hash(edge) * (1 if edge[0] == rank else -1) for edge in edges)
-    if not (yield from _collectives.allreduce(link, torch.tensor([balance], device="cpu"), "sum")):
+    if not (yield from collectives.allreduce(link, torch.tensor([balance], device="cpu"), "sum")):
         return
     others = [peer for peer in range(size) if peer != rank]
     own = torch.tensor(edges, dtype=torch.int64, device="cpu").view(-1, 2)
-    theirs = yield from _collectives.gather(link, own, others, others)
+    theirs = yield from collectives.gather(link, own, others, others)
     known = {peer: rows.tolist() for peer, rows in {**theirs, rank: own}.items()}
     for peer, listed in sorted(known.items()):
         for sender, receiver in listed:

@@ -6,9 +6,9 @@ import functools
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from gossip_mpi import _runtime
-from gossip_mpi._calls import begin_sequence, end_sequence
-from gossip_mpi._errors import Interrupted
+from gossip_mpi._job import runtime
+from gossip_mpi._ops.calls import begin_sequence, end_sequence
+from gossip_mpi.errors import Interrupted
 from gossip_mpi.topology import Topology
 from gossip_mpi.topology._resolve import resolve
 from gossip_mpi.topology._shrink import shrunk
@@ -28,13 +28,13 @@ def on_loss(callback: Callable[[list[int]], object]) -> None:
     """
     if not callable(callback):
         raise TypeError(f"on_loss got {callback!r}; give a function of the list of lost ranks")
-    if recovery := _runtime.world().recovery:
+    if recovery := runtime.world().recovery:
         recovery.callbacks.append(callback)
 
 
 def current(topology: Topology | str) -> Topology:
     """The topology for the ranks that are left, from one for the job at any earlier size."""
-    job = _runtime.world()
+    job = runtime.world()
     if not job.recovery or not job.recovery.era:
         return resolve(topology, job.size)
     eras = job.recovery.eras
@@ -52,7 +52,7 @@ def atomic(action: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(action)
     def again_if_need_be(*arguments: P.args, **options: P.kwargs) -> T:
-        recovery = _runtime.world().recovery
+        recovery = runtime.world().recovery
         if not recovery or recovery.required_era is not None:
             return action(*arguments, **options)
         what = action.__name__.strip("_")
@@ -85,5 +85,5 @@ def _attempt(action: Callable[[], T], what: str) -> T:
 
 def stop_if_too_few() -> None:
     """Every rank calls this, at one point."""
-    if floor and atomic(_runtime.size)() < floor[0]:
+    if floor and atomic(runtime.size)() < floor[0]:
         floor[1]()

@@ -9,10 +9,11 @@ from collections.abc import Iterable, Iterator, Mapping
 import torch
 from torch import Tensor
 
-from gossip_mpi import _averaging, _collectives, _edges, _ops, _runtime, _survival
-from gossip_mpi._windows.server import Inbox, Kind, Request, Server, host_copy
+from gossip_mpi._job import runtime
+from gossip_mpi._ops import averaging, collectives, edges, everyone, survival
+from gossip_mpi._ops.windows.server import Inbox, Kind, Request, Server, host_copy
+from gossip_mpi._transport.channel import Activity, Steps, Task
 from gossip_mpi.topology import Neighbors, Topology
-from gossip_mpi.transport.channel import Activity, Steps, Task
 
 Weights = Mapping[int, float] | Iterable[int] | None
 
@@ -27,12 +28,12 @@ class Pending:
 
     def done(self) -> bool:
         """Whether `wait` would end at once."""
-        _runtime.world().poll()
-        _runtime.world().heal()
+        runtime.world().poll()
+        runtime.world().heal()
         return all(task.done or task.channel.closed for task in self._tasks)
 
     def wait(self) -> None:
-        _runtime.world().wait(self._tasks, self._activity)
+        runtime.world().wait(self._tasks, self._activity)
 
 
 class Window:
@@ -52,24 +53,24 @@ class Window:
         if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
             raise TypeError(f"a window got a {type(tensor).__name__}; give a dense torch tensor")
         self._tensor, self._topology, self._zero = tensor, topology, zero
-        self._atomic = _runtime.world().progress.lock
+        self._atomic = runtime.world().progress.lock
         self._last: dict[int, Task] = {}
         self._open: list[Task] = []
         self._held: set[int] = set()
         self._weighs = True
-        if recovery := _runtime.world().recovery:
+        if recovery := runtime.world().recovery:
             recovery.listen(self)
         self._building_a_window()
 
-    @_survival.atomic
+    @survival.atomic
     def _building_a_window(self) -> None:
         if hasattr(self, "_server"):
             self._server.channel.close("a rank has died")
         self._neighbors, graph = _all_neighbors(self._topology)
-        facts = [("the tensor", _averaging.describe(self._tensor)), ("the topology", graph)]
-        _averaging.check_same(facts, "building a window")
+        facts = [("the tensor", averaging.describe(self._tensor)), ("the topology", graph)]
+        averaging.check_same(facts, "building a window")
         if isinstance(self._topology, Neighbors):
-            _edges.check_given(self._neighbors, "building a window")
+            edges.check_given(self._neighbors, "building a window")
         self._server: Server = Server(
             self._tensor, self._new_inboxes(), self._neighbors.destinations
         )
@@ -177,7 +178,7 @@ class Window:
             server.channel.check()
             used = [(factor, server.inboxes[peer]) for peer, factor in factors.items()]
             terms = [(factor, inbox.tensor) for factor, inbox in used if inbox.tensor is not None]
-            total = _collectives.weighted_sum([(self_weight, self._tensor), *terms])
+            total = collectives.weighted_sum([(self_weight, self._tensor), *terms])
             if in_place:
                 self._tensor.data.copy_(total)
             if in_place and self._weighs:
@@ -196,7 +197,7 @@ class Window:
     @contextlib.contextmanager
     def lock(self, ranks: Iterable[int]) -> Iterator[None]:
         """Holds these ranks' locks, which keeps out other holders and `exclusive` calls."""
-        wanted = _edges.weights_of(ranks, "ranks")
+        wanted = edges.weights_of(ranks, "ranks")
         if not self._server.peers.issuperset(wanted):
             raise ValueError(f"ranks is {list(wanted)}; give any of {sorted(self._server.peers)}")
         with contextlib.ExitStack() as stack:
@@ -210,14 +211,14 @@ class Window:
     def free(self) -> None:
         """Ends the window once all ranks' requests are done. Every rank calls it."""
         Pending(list(self._last.values()), "freeing a window").wait()
-        _ops.reduce_for("freeing a window", 0, "max")
+        everyone.reduce_for("freeing a window", 0, "max")
         self._server.channel.close("the window has been freed")
         self._server.inboxes.clear()
 
     def _send(
         self, kind: Kind, tensor: Tensor, weights: Weights, keep: float, exclusive: bool
     ) -> Pending:
-        if (given := _averaging.describe(tensor)) != (own := _averaging.describe(self._tensor)):
+        if (given := averaging.describe(tensor)) != (own := averaging.describe(self._tensor)):
             raise ValueError(f"the tensor is {given}, but the window holds {own}")
         server, factors = self._server, self._among(weights, "out", keep)
         with self._atomic:
@@ -251,7 +252,7 @@ class Window:
     def _among(self, weights: Weights, side: str, own: float = 1) -> dict[int, float]:
         self._server.channel.check()
         allowed = list(self._neighbors.sources if side == "in" else self._neighbors.destinations)
-        factors = _edges.weights_of(allowed if weights is None else weights, "weights")
+        factors = edges.weights_of(allowed if weights is None else weights, "weights")
         if strangers := sorted(factors.keys() - allowed):
             raise ValueError(
                 f"rank {strangers[0]} is not among this window's {side}-neighbors, {allowed}"
@@ -271,10 +272,10 @@ def _finish(pending: Pending, async_op: bool) -> Pending | None:
 
 def _all_neighbors(topology: Topology | str | Neighbors) -> tuple[Neighbors, str]:
     """With the mean of a period's weights."""
-    rank, size = _runtime.rank(), _runtime.size()
+    rank, size = runtime.rank(), runtime.size()
     if isinstance(topology, Neighbors):
-        return _edges.checked(topology, rank, size), "given neighbors"
-    graph = _survival.current(topology)
+        return edges.checked(topology, rank, size), "given neighbors"
+    graph = survival.current(topology)
     if graph.period is None:
         raise ValueError(
             f"topology {graph.name!r} never repeats, so any rank could become a neighbor; use a "

@@ -1,0 +1,1 @@
+"""The job as one process sees it: its start, its waits, its end, and the loss of a rank."""

@@ -1,0 +1,1 @@
+"""Operations between ranks: collectives, neighbor operations, windows and averaging."""

@@ -1,6 +1,0 @@
-"""Asynchronous gossip: windows, and push-sum on top of them."""
-
-from gossip_mpi._windows.push_sum import PushSum
-from gossip_mpi._windows.window import Window
-
-__all__ = ["PushSum", "Window"]
