@@ -15,8 +15,8 @@ from gossip_mpi._ops.operands import operand_of
 from gossip_mpi._transport.channel import Link, Steps
 from gossip_mpi.topology import Neighbors, Topology
 from gossip_mpi.topology._base import whole_number
-from gossip_mpi.topology._hierarchical import Hierarchical
-from gossip_mpi.topology._resolve import resolve
+from gossip_mpi.topology._builtin import resolve
+from gossip_mpi.topology._derived import Hierarchical
 
 Graph = Topology | str | Neighbors
 

@@ -10,8 +10,8 @@ from gossip_mpi._job import runtime
 from gossip_mpi._ops.calls import begin_sequence, end_sequence
 from gossip_mpi.errors import Interrupted
 from gossip_mpi.topology import Topology
-from gossip_mpi.topology._resolve import resolve
-from gossip_mpi.topology._shrink import shrunk
+from gossip_mpi.topology._builtin import resolve
+from gossip_mpi.topology._derived import shrunk
 
 P = ParamSpec("P")
 T = TypeVar("T")

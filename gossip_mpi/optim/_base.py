@@ -20,7 +20,7 @@ from gossip_mpi.optim import _gradients, _join, _options
 from gossip_mpi.optim._engine import Engine
 from gossip_mpi.optim._planning import PlanningOptimizer
 from gossip_mpi.topology import Topology
-from gossip_mpi.topology._resolve import resolve
+from gossip_mpi.topology._builtin import resolve
 
 log = logging.getLogger("gossip_mpi")
 

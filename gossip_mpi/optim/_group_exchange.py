@@ -15,7 +15,7 @@ from gossip_mpi._transport.channel import Gate, Link, Steps, Task
 from gossip_mpi._transport.staging import Buffer
 from gossip_mpi.optim._exchange import CLOSING, Exchange
 from gossip_mpi.optim._layout import Block, Bucket, Layout
-from gossip_mpi.topology._hierarchical import Hierarchical
+from gossip_mpi.topology._derived import Hierarchical
 
 
 class _GroupExchange(Exchange):

@@ -16,7 +16,7 @@ from gossip_mpi.optim._layout import BLOCK_NUMBERS, Entry, Layout
 from gossip_mpi.optim._neighbor_exchange import NeighborExchange
 from gossip_mpi.optim._options import Options
 from gossip_mpi.topology import Topology
-from gossip_mpi.topology._hierarchical import Hierarchical
+from gossip_mpi.topology._derived import Hierarchical
 
 if TYPE_CHECKING:
     from gossip_mpi._job.recovery import Recovery

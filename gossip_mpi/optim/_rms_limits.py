@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 
 from gossip_mpi.topology import Topology
-from gossip_mpi.topology._spectrum import smallest_eigenvalue
+from gossip_mpi.topology._analysis import smallest_eigenvalue
 
 log = logging.getLogger("gossip_mpi")
 

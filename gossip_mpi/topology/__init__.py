@@ -5,10 +5,10 @@ MPI or torch, and no function communicates.
 """
 
 from ._base import Topology
-from ._catalog import get, names
+from ._builtin import get, names
 from ._custom import from_function, from_graph, from_matrix
+from ._derived import hierarchical
 from ._files import from_file
-from ._hierarchical import hierarchical
 from ._weights import Neighbors
 
 __all__ = [

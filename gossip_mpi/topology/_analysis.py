@@ -1,5 +1,6 @@
-"""How fast a topology mixes, from dense matrices."""
+"""How fast a topology mixes, and what some algorithms must know of its spectrum."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ MOST_RANKS = 1024
 # Consensus is reached when so much of the disagreement of independent values is left.
 LEFT = 1e-3
 _MOST_DOUBLINGS = 30
+_ITERATIONS = 300
 
 
 class Analysis(NamedTuple):
@@ -25,7 +27,7 @@ class Analysis(NamedTuple):
 
 
 def analyze(topology: Topology) -> Analysis:
-    """A topology that never repeats is taken to repeat after its first steps."""
+    """From dense matrices. A topology without a period is taken to repeat its first steps."""
     size = topology.size
     if size == 1:
         return Analysis(0, 0.0, 1.0, 0)
@@ -63,3 +65,25 @@ def _centered(values: Floats) -> Floats:
 
 def _left(product: Floats) -> float:
     return float(np.linalg.norm(product)) / math.sqrt(len(product) - 1)
+
+
+@functools.lru_cache(maxsize=64)
+def smallest_eigenvalue(topology: Topology) -> float | None:
+    """The least over all steps, to about 0.002, or None if some W is not symmetric."""
+    raw = np.random.PCG64(0).random_raw((2, topology.size))
+    u, start = raw / 2.0**64 - 0.5
+    least = 1.0
+    for step in range(topology.period or SAMPLED_STEPS):
+        if abs(u @ topology._apply(start, step) - start @ topology._apply(u, step)) > 1e-6:
+            return None
+        # Power iteration on I − W, whose largest eigenvalue is 1 − λ_min.
+        v, top = start / np.linalg.norm(start), 0.0
+        for _ in range(_ITERATIONS):
+            v = v - topology._apply(v, step)
+            before, top = top, float(np.linalg.norm(v))
+            if abs(top - before) < 1e-12:
+                break
+            v /= top
+        least = min(least, 1 - top)
+    # So that ranks on unlike processors decide alike.
+    return round(least, 6)

@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ._base import SAMPLED_STEPS, Topology, whole_number
-from ._checks import disconnection
-from ._convert import graph_weights, is_graph, matrix_weights
+from ._checks import disconnection, graph_weights, is_graph, matrix_weights
 from ._weights import SparseWeights, Weights
 
 # A function without a period must connect the ranks within this many steps.

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from ._base import Topology
-from ._convert import edge_weights, matrix_weights
+from ._checks import edge_weights, matrix_weights
 from ._custom import Listed
 from ._table import Table, read_table
 from ._weights import Floats, Ranks, SparseWeights

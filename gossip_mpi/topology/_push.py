@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from ._base import Topology
+from ._builtin import resolve
 from ._custom import from_matrix
-from ._hierarchical import Hierarchical
-from ._resolve import resolve
+from ._derived import Hierarchical
 from ._weights import Floats, SparseWeights, Weights
 
 

@@ -6,8 +6,7 @@ import pytest
 
 from gossip_mpi import topology
 from gossip_mpi.cli import main
-from gossip_mpi.topology._analysis import analyze
-from gossip_mpi.topology._spectrum import smallest_eigenvalue
+from gossip_mpi.topology._analysis import analyze, smallest_eigenvalue
 from tests.launching import run
 
 

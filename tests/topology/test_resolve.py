@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from gossip_mpi import topology
-from gossip_mpi.topology._resolve import resolve
+from gossip_mpi.topology._builtin import resolve
 
 
 def test_a_name_means_seed_0_and_is_built_once():
