@@ -101,8 +101,8 @@ def test_a_rank_that_averages_alone_is_told_so_as_are_those_it_blocks(job):
 def test_a_frozen_rank_gets_a_warning_and_then_the_deadline(job):
     source = """
     train(3)
-    from gossip_mpi._job import world
-    world.WARN_SECONDS = 1
+    from gossip_mpi._job import polling
+    polling.WARN_SECONDS = 1
     gm._job.runtime.world().timeout = 2
     time.sleep(600 * gm.rank())
     train(1)

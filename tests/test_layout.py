@@ -1,11 +1,20 @@
 """The package is laid out as docs/architecture.md says."""
 
 import ast
+import graphlib
+import importlib.util
 import re
 
 from tests.launching import ROOT
 
 PACKAGE = ROOT / "gossip_mpi"
+# Each module by its path in the package, such as "_job.world". The top one is "".
+MODULES = {
+    ".".join(file.relative_to(PACKAGE).with_suffix("").parts)
+    .removesuffix("__init__")
+    .strip("."): file
+    for file in PACKAGE.rglob("*.py")
+}
 
 
 def documented():
@@ -15,24 +24,53 @@ def documented():
     return re.findall(r"`(\w+)(?:/|\.py)`", " ".join(cells))
 
 
-def imported_by(part):
-    for file in [*PACKAGE.glob(f"{part}.py"), *PACKAGE.glob(f"{part}/**/*.py")]:
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                for alias in node.names:
-                    yield (prefix + alias.name).removeprefix("gossip_mpi.").split(".")[0]
+def imported_by(module):
+    """What any statement imports, inside a function or only for type checkers too."""
+    file = MODULES[module]
+    package = ".".join(file.parent.relative_to(ROOT).parts)
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (inside(alias.name) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            for alias in node.names:
+                name = inside(f"{base}.{alias.name}")
+                yield name if name in MODULES else inside(base)
+
+
+def inside(name):
+    return re.sub(r"^gossip_mpi(\.|$)", "", name)
+
+
+def part_of(module):
+    return module.split(".")[0]
+
+
+def parts_imported_by(part):
+    return {part_of(name) for m in MODULES if part_of(m) == part for name in imported_by(m)}
 
 
 def test_every_part_is_listed():
-    parts = {file.relative_to(PACKAGE).parts[0] for file in PACKAGE.rglob("*.py")}
-    listed = [*documented(), "__init__", "__main__"]
-    assert sorted(part.removesuffix(".py") for part in parts) == sorted(listed)
+    assert sorted({*map(part_of, MODULES)} - {"", "__main__"}) == sorted(documented())
+
+
+def test_no_private_module_lies_at_the_top():
+    assert [file.name for file in PACKAGE.glob("_[!_]*.py")] == []
 
 
 def test_each_part_imports_only_those_before_it():
     parts = documented()
     for place, part in enumerate(parts):
-        assert not set(imported_by(part)) & set(parts[place + 1 :]), part
-    assert [part for part in parts if "mpi4py" in imported_by(part)] == ["transport"]
-    assert "torch" not in imported_by("topology")
+        assert not parts_imported_by(part) & set(parts[place + 1 :]), part
+
+
+def test_only_the_transport_imports_mpi4py_and_topologies_need_no_torch():
+    parts = {*map(part_of, MODULES)}
+    assert [part for part in parts if "mpi4py" in parts_imported_by(part)] == ["_transport"]
+    assert "torch" not in parts_imported_by("topology")
+
+
+def test_no_modules_import_each_other():
+    graph = {module: set(imported_by(module)) for module in MODULES}
+    order = list(graphlib.TopologicalSorter(graph).static_order())  # Raises, and names a cycle.
+    assert order.index("errors") < order.index("_job.runtime") < order.index("")

@@ -13,10 +13,8 @@ import time
 from collections.abc import Callable
 from types import TracebackType
 
-import mpi4py.run
-
 from gossip_mpi._job.world import World
-from gossip_mpi._transport.library import MPI
+from gossip_mpi._transport.library import MPI, before_failing_exit
 from gossip_mpi.errors import ABORTING, FINISHED
 
 UNEVEN_STEPS_CURE = (
@@ -61,16 +59,12 @@ def install(world: World) -> None:
             _abort(f"rank {world.rank} failed, which ends the job")
         _leave(world)
 
-    def exit_under_mpi4py(status: SystemExit | KeyboardInterrupt | int) -> None:
-        if getattr(status, "code", status):
-            world.left = True
-            print(f"gossip_mpi: rank {world.rank} failed, which ends the job", file=sys.stderr)
-        set_abort_status(status)
+    def exit_under_mpi4py() -> None:
+        world.left = True
+        print(f"gossip_mpi: rank {world.rank} failed, which ends the job", file=sys.stderr)
 
     if world.size > 1:
-        # `python -m mpi4py` sees the exit status, and promises to abort the job on a bad one.
-        set_abort_status = mpi4py.run.set_abort_status
-        mpi4py.run.set_abort_status = exit_under_mpi4py
+        before_failing_exit(exit_under_mpi4py)
         sys.excepthook, threading.excepthook = crash, crash_in_thread
         atexit.register(leave)
         # MPI deletes this attribute first thing in a Finalize that the user calls.
@@ -99,19 +93,17 @@ def _leave(world: World) -> None:
     sys.stdout.flush()
 
     most, fewest, reported = _wait_for_all(world)
-    if recovery := world.recovery:
-        recovery.counts |= {"steps": world.steps_taken, "raised": world.raised}
-        # The last regrouping finds who is alive, and undoes whatever is still in flight.
-        while recovery.run():
-            _wait_for_all(world)
-        steps = [counts["steps"] for counts in recovery.everyones_counts]
-        most, fewest, reported = max(steps), min(steps), recovery.highest("raised")
+    if world.recovery.enabled:
+        mine = {"steps": world.steps_taken, "raised": world.raised}
+        everyone = world.recovery.finish(mine, lambda: _wait_for_all(world))
+        steps = [counts["steps"] for counts in everyone]
+        most, fewest, reported = max(steps), min(steps), any(c["raised"] for c in everyone)
     else:
         _drain(world)
     if most != fewest and not reported and world.rank == 0:
         _abort(uneven_steps(fewest, most))
-    if world.recovery and world.rank == 0:
-        print(f"{FINISHED}, {world.size} of {len(world.recovery.eras[0])} ranks", file=sys.stderr)
+    if world.recovery.enabled and world.rank == 0:
+        print(f"{FINISHED}, {world.size} of {world.recovery.first_size} ranks", file=sys.stderr)
         sys.stderr.flush()
 
 

@@ -12,104 +12,191 @@ import contextlib
 import logging
 import time
 import weakref
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol
+from collections.abc import Callable, Iterator
+from typing import Any
 
+from gossip_mpi._job.place import Place
+from gossip_mpi._job.watchdog import Watchdog
 from gossip_mpi._transport import pace
 from gossip_mpi._transport.library import MPI
 from gossip_mpi.errors import GossipError, Interrupted
-
-if TYPE_CHECKING:
-    from gossip_mpi._job.world import World
+from gossip_mpi.topology import Topology
+from gossip_mpi.topology._builtin import resolve
+from gossip_mpi.topology._derived import shrunk
 
 log = logging.getLogger("gossip_mpi")
 
 _LONGEST_PAUSE = 0.005
 
 
-class Listener(Protocol):
-    def _after_loss(self) -> None: ...
-
-
 class Recovery:
-    def __init__(self, world: World) -> None:
-        self._world = world
+    """Every job has one. Where it is not `enabled`, its answers are those of a job with no loss."""
+
+    def __init__(self, world: Place, watchdog: Watchdog) -> None:
+        self._world, self._watchdog = world, watchdog
+        self.enabled = world.progress.survives
+        self.first_size = world.size
+        self.first_number = world.first_number
         # The ranks of the job after each loss, by the numbers that they began with.
-        self.eras = [list(range(world.size))]
-        # This rank's counters, and their values on each survivor of the last loss.
-        self.counts: dict[str, int] = {}
-        self.everyones_counts: list[dict[str, int]] = []
-        # The calls whose result this rank still lacks, and those that any survivor lacked.
-        self.lacking: set[tuple[str, int]] = set()
-        self.lacked: set[tuple[str, int]] = set()
-        # The era that the sequence of calls in progress belongs to.
-        self.required_era: int | None = None
-        self.callbacks: list[Callable[[list[int]], object]] = []
-        self._listeners: list[weakref.ref[Listener]] = []
+        self._eras = [world.members]
+        # This rank's counters, their values on each survivor of the last loss, and the highest.
+        self._counts: dict[str, int] = {}
+        self._everyones_counts: list[dict[str, int]] = []
         self._highest: dict[str, int] = {}
+        # The calls whose result this rank still lacks, and those that any survivor lacked.
+        self._lacking: set[tuple[str, int]] = set()
+        self._lacked: set[tuple[str, int]] = set()
+        # The era that the sequence of calls in progress belongs to.
+        self.sequence_era: int | None = None
+        self._watchers: list[weakref.WeakMethod[Callable[[], object]]] = []
+        self._callbacks: list[Callable[[list[int]], object]] = []
+        self._floor: tuple[int, Callable[[], object]] = 0, lambda: None
         # MPI may still write to the buffers of requests that it has not given up.
         self._abandoned: list[MPI.Request] = []
 
     @property
     def era(self) -> int:
-        return len(self.eras) - 1
+        """The number of losses so far."""
+        return len(self._eras) - 1
 
-    def listen(self, listener: Listener) -> None:
-        self._listeners = [ref for ref in (*self._listeners, weakref.ref(listener)) if ref()]
+    @property
+    def members(self) -> list[int]:
+        """The ranks that are left, by the numbers that they began with."""
+        return self._world.members
 
-    def highest(self, counter: str) -> int:
-        """The furthest that any survivor had come at a loss."""
-        return self._highest.get(counter, 0)
+    def topology(self, given: Topology | str) -> Topology:
+        """The topology for the ranks that are left, from one for the job at any earlier size."""
+        if not self.era:
+            return resolve(given, self.first_size)
+        size = getattr(given, "size", self.first_size)
+        then = next((members for members in self._eras if len(members) == size), self.members)
+        return shrunk(resolve(given, len(then)), tuple(map(then.index, self.members)))
+
+    def watch(self, method: Callable[[], object]) -> None:
+        """Calls a bound method after each loss, while its object lives. It must not communicate."""
+        if self.enabled:
+            self._watchers = [ref for ref in (*self._watchers, weakref.WeakMethod(method)) if ref()]
+
+    def on_loss(self, callback: Callable[[list[int]], object]) -> None:
+        """Calls `callback` with the lost ranks, once the library has picked up again."""
+        self._callbacks.append(callback)
+
+    def set_floor(self, ranks: int, stop: Callable[[], object]) -> None:
+        """`stop` saves and ends the job, and is due once fewer than `ranks` are left."""
+        self._floor = ranks, stop
+
+    @property
+    def has_floor(self) -> bool:
+        return self._floor[0] > 0
+
+    @property
+    def too_few(self) -> bool:
+        return self._world.size < self._floor[0]
+
+    def stop(self) -> None:
+        self._floor[1]()
+
+    def round(self, name: str, mix: Callable[[], object]) -> bool:
+        """Calls `mix`, again if a loss cuts it short, and says whether it ran to its end.
+
+        After a loss, ranks that are behind skip the rounds of this name up to the furthest rank's.
+        """
+        self.heal()
+        done, mixed = self._counts.get(name, 0), False
+        while not mixed and self._world.size > 1 and not self.was_begun(name, done):
+            with contextlib.suppress(Interrupted):
+                mix()
+                mixed = True
+        self._counts[name] = done + 1
+        return mixed
+
+    def begin_call(self, name: str, number: int) -> None:
+        self._counts[name] = number + 1
+
+    def set_lacking(self, name: str, number: int, lacking: bool) -> None:
+        """Notes whether this rank still needs the others for the result of a call."""
+        (self._lacking.add if lacking else self._lacking.discard)((name, number))
+
+    def was_begun(self, name: str, number: int) -> bool:
+        """Whether any survivor had come as far as this call, or past this round, at a loss."""
+        return number < self._highest.get(name, 0)
+
+    def all_had(self, name: str, number: int) -> bool:
+        """Whether every survivor had the result of this call at the last loss."""
+        begun = all(number < counts.get(name, 0) for counts in self._everyones_counts)
+        return begun and (name, number) not in self._lacked
+
+    @contextlib.contextmanager
+    def sequence(self, era: int) -> Iterator[None]:
+        """Inside, a loss after `era` interrupts calls, which would otherwise run again."""
+        self.sequence_era = era
+        try:
+            yield
+        finally:
+            self.sequence_era = None
 
     def check_era(self) -> None:
-        if self.required_era not in (None, self.era):
+        if self.sequence_era not in (None, self.era):
             raise Interrupted
 
-    def run(self) -> bool:
+    def heal(self) -> bool:
+        """Regroups with the survivors if a rank has died. Only the rank's own thread calls it."""
+        return bool(self._world.progress.fault) and self._run()
+
+    def finish(self, counts: dict[str, int], wait: Callable[[], object]) -> list[dict[str, int]]:
+        """Each survivor's `counts`, once all have left their programs. `wait` ends at a loss."""
+        self._counts |= counts
+        # The last regrouping finds who is alive, and undoes whatever is still in flight.
+        while self._run():
+            wait()
+        return self._everyones_counts
+
+    def _run(self) -> bool:
         """Returns whether any survivor goes on, or else all have left their programs."""
         world, comm = self._world, self._world.comm
-        first_rank = self.eras[-1][world.rank]
+        first_rank = self.first_number(world.rank)
         while True:
             finished = self._all(comm, world.left)
             comm.Revoke()
             comm, reports = MPI.Intracomm(comm.Shrink()), None
             try:
-                reports = comm.allgather((first_rank, self.counts, self.lacking))
+                reports = comm.allgather((first_rank, self._counts, self._lacking))
             except MPI.Exception:
                 comm.Revoke()
             if self._all(comm, reports is not None):
                 break
         assert reports
         members = [member for member, _, _ in reports]
-        lost = sorted(set(self.eras[-1]) - set(members))
+        lost = sorted(set(self.members) - set(members))
         if not (lost or finished):
             raise GossipError(f"MPI failed although all ranks are alive: {world.progress.fault}")
         with world.progress.lock:
             self._regroup(comm, members, reports)
             if finished:
                 return False
-            for listener in [ref() for ref in self._listeners]:
-                if listener is not None:
-                    listener._after_loss()
+            for method in [ref() for ref in self._watchers]:
+                if method is not None:
+                    method()
         if world.rank == 0:
             log.warning("lost rank %s; %d go on", ", ".join(map(str, lost)), len(members))
-        for callback in self.callbacks:
+        for callback in self._callbacks:
             callback(lost)
         return True
 
     def _regroup(self, comm: MPI.Intracomm, members: list[int], reports: list[Any]) -> None:
         world = self._world
-        local = {self.eras[-1][peer] for peer in world.local_ranks}
-        self.eras.append(members)
-        self.everyones_counts = [counts for _, counts, _ in reports]
-        self.lacked = set().union(*(lacking for _, _, lacking in reports))
-        for counts in self.everyones_counts:
-            self._highest |= {name: max(n, self.highest(name)) for name, n in counts.items()}
+        self._eras.append(members)
+        self._everyones_counts = [counts for _, counts, _ in reports]
+        self._lacked = set().union(*(lacking for _, _, lacking in reports))
+        for counts in self._everyones_counts:
+            self._highest |= {
+                name: max(n, self._highest.get(name, 0)) for name, n in counts.items()
+            }
         for request in self._abandoned:
             with contextlib.suppress(MPI.Exception):
                 world.progress.test([request])
         self._abandoned = [*filter(None, self._abandoned)]
-        self._abandoned += world.move_to(comm, [i for i, m in enumerate(members) if m in local])
+        self._abandoned += self._watchdog.reset() + world.move_to(comm, members)
 
     def _all(self, comm: MPI.Intracomm, flag: bool) -> bool:
         """Whether it holds on all survivors. They get the same answer, whoever dies meanwhile."""

@@ -46,7 +46,7 @@ def init(comm: Any = None, *, timeout: float = 1800, survive: bool = False) -> N
     if _world is not None:
         if comm is not None and comm != _comm:
             raise GossipError("gm.init() was already called with another communicator")
-        if survive and not _world.recovery and _world.size > 1:
+        if survive and not _world.recovery.enabled and _world.size > 1:
             raise GossipError("gm.init() was already called without survive=True")
         return
     launch_check.check_before_mpi()
@@ -68,8 +68,7 @@ def init(comm: Any = None, *, timeout: float = 1800, survive: bool = False) -> N
     _first_local_rank = local_rank()
     ending.install(_world)
     _publish_place()
-    if _world.recovery:
-        _world.recovery.callbacks.append(_publish_place)
+    _world.recovery.on_loss(_publish_place)
 
 
 def rank() -> int:

@@ -10,15 +10,12 @@ from __future__ import annotations
 import json
 import time
 from collections import defaultdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from gossip_mpi._job.place import CONTROL_TAG, Place
 from gossip_mpi._transport.channel import Activity, Channel, Route, Task, Transfer
 from gossip_mpi._transport.library import MPI
 
-if TYPE_CHECKING:
-    from gossip_mpi._job.world import World
-
-CONTROL_TAG = 0
 _LISTEN_SECONDS = 0.02
 
 
@@ -27,16 +24,22 @@ def _cures(activities: list[Activity]) -> str:
 
 
 class Watchdog:
-    def __init__(self, world: World) -> None:
+    def __init__(self, world: Place) -> None:
         self._world = world
         self._listened = 0.0
         self._probes_sent = 0
+        self._housekeeping: list[MPI.Request] = []
+        self.reset()
+
+    def reset(self) -> list[MPI.Request]:
+        """Forgets all about the other ranks, and returns the requests that were in flight."""
         self._passed_on: dict[tuple[int, int | None], int] = {}
         self._unwanted: dict[Channel, set[tuple[int, int]]] = defaultdict(set)
-        self._housekeeping: list[MPI.Request] = []
         # When each peer last said that it is waiting too, and when it last answered a ping.
         self.held_up: dict[int, float] = defaultdict(float)
         self.answered: dict[int, float] = defaultdict(float)
+        abandoned, self._housekeeping = self._housekeeping, []
+        return abandoned
 
     def ping(self, peer: int) -> None:
         self._tell(peer, kind="ping")
@@ -108,9 +111,9 @@ class Watchdog:
                 f"rank {source} waited in {activity.what} for rank {world.rank}, which has left "
                 f"the job after {world.steps_taken} optimizer steps. {activity.cure}",
             )
-        elif world.waiting:
+        elif waiting := world.waiting:  # Read once, since the rank's own thread clears it.
             self._tell(source, kind="held_up")
-            self._follow(path, serial, *world.waiting, None)
+            self._follow(path, serial, *waiting, None)
 
     def _follow(
         self,

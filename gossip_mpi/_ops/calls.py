@@ -32,8 +32,8 @@ class Handle:
 
     def done(self) -> bool:
         """Whether `wait` would end at once."""
-        self._task.channel.world.poll()
-        self._task.channel.world.heal()
+        runtime.world().poll()
+        runtime.world().recovery.heal()
         return self._task.done or self._task.channel.closed is not None
 
     def wait(self) -> Any:
@@ -49,8 +49,8 @@ class Calls:
         self.channel = runtime.world().open_channel(lanes)
         self._lanes = lanes
         self._count = 0
-        recovery = self.channel.world.recovery
-        self._ledger = Ledger(self.channel, recovery) if recovery and lasting else None
+        recovery = runtime.world().recovery
+        self._ledger = Ledger(self.channel, recovery) if recovery.enabled and lasting else None
 
     def start(
         self,
@@ -111,7 +111,6 @@ def begin_sequence(what: str) -> int:
     """Returns the era in which all ranks have come here, and gives them the same free tags."""
     world = runtime.world()
     recovery = world.recovery
-    assert recovery
 
     def steps(link: Link, header: str) -> Steps:
         yield from collectives.agree(link, header)

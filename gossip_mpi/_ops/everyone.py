@@ -61,7 +61,7 @@ def broadcast_for(what: str, x: Any, root: int, async_op: bool = False) -> Any:
     def steps(link: Link, header: str) -> Steps:
         # After a loss, the same number may mean another rank.
         yield from collectives.agree(link, header + f" from first rank {source}" * (source != root))
-        members = job.recovery.eras[-1] if job.recovery else range(job.size)
+        members = job.recovery.members
         if source not in members:
             raise GossipError(f"the root of {what} has died, and its value with it")
         yield from collectives.broadcast(link, operand.host, members.index(source))

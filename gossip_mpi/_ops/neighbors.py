@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gossip_mpi._job import runtime
-from gossip_mpi._ops import collectives, edges, survival
+from gossip_mpi._ops import collectives, edges
 from gossip_mpi._ops.calls import call
 from gossip_mpi._ops.operands import operand_of
 from gossip_mpi._transport.channel import Link, Steps
@@ -46,7 +46,7 @@ def neighbor_allreduce(
     operand = operand_of(tensor, copy=async_op)
     host = operand.as_float().host
     if local_size == 1 and not isinstance(topology, Neighbors):
-        topology = survival.current(topology)
+        topology = runtime.world().recovery.topology(topology)
     if isinstance(topology, Hierarchical) and local_size == 1:
         local_size, topology = topology._local_size, topology._between
     neighbors, graph = _neighbors(topology, step, whole_number(local_size, "local_size", 1))
@@ -98,7 +98,9 @@ def neighbor_allgather(
     `topology` and `check` are as for `neighbor_allreduce`, but weights do not count.
     """
     operand = operand_of(x, copy=async_op)
-    topology = topology if isinstance(topology, Neighbors) else survival.current(topology)
+    topology = (
+        topology if isinstance(topology, Neighbors) else runtime.world().recovery.topology(topology)
+    )
     neighbors, graph = _neighbors(topology, step, 1)
 
     def fetch(link: Link, sources: list[int], destinations: list[int]) -> Steps:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
@@ -9,15 +10,9 @@ from typing import ParamSpec, TypeVar
 from gossip_mpi._job import runtime
 from gossip_mpi._ops.calls import begin_sequence, end_sequence
 from gossip_mpi.errors import Interrupted
-from gossip_mpi.topology import Topology
-from gossip_mpi.topology._builtin import resolve
-from gossip_mpi.topology._derived import shrunk
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-# The fewest ranks that go on, and what saves and ends the job below that.
-floor: tuple[int, Callable[[], object]] | None = None
 
 
 def on_loss(callback: Callable[[list[int]], object]) -> None:
@@ -28,19 +23,7 @@ def on_loss(callback: Callable[[list[int]], object]) -> None:
     """
     if not callable(callback):
         raise TypeError(f"on_loss got {callback!r}; give a function of the list of lost ranks")
-    if recovery := runtime.world().recovery:
-        recovery.callbacks.append(callback)
-
-
-def current(topology: Topology | str) -> Topology:
-    """The topology for the ranks that are left, from one for the job at any earlier size."""
-    job = runtime.world()
-    if not job.recovery or not job.recovery.era:
-        return resolve(topology, job.size)
-    eras = job.recovery.eras
-    size = getattr(topology, "size", len(eras[0]))
-    then = next((members for members in eras if len(members) == size), eras[-1])
-    return shrunk(resolve(topology, len(then)), tuple(map(then.index, eras[-1])))
+    runtime.world().recovery.on_loss(callback)
 
 
 def atomic(action: Callable[P, T]) -> Callable[P, T]:
@@ -53,17 +36,12 @@ def atomic(action: Callable[P, T]) -> Callable[P, T]:
     @functools.wraps(action)
     def again_if_need_be(*arguments: P.args, **options: P.kwargs) -> T:
         recovery = runtime.world().recovery
-        if not recovery or recovery.required_era is not None:
+        if not recovery.enabled or recovery.sequence_era is not None:
             return action(*arguments, **options)
         what = action.__name__.strip("_")
         while True:
-            recovery.required_era = begin_sequence(what)
-            try:
+            with recovery.sequence(begin_sequence(what)), contextlib.suppress(Interrupted):
                 return _attempt(functools.partial(action, *arguments, **options), what)
-            except Interrupted:
-                continue
-            finally:
-                recovery.required_era = None
 
     return again_if_need_be
 
@@ -84,6 +62,12 @@ def _attempt(action: Callable[[], T], what: str) -> T:
 
 
 def stop_if_too_few() -> None:
-    """Every rank calls this, at one point."""
-    if floor and atomic(runtime.size)() < floor[0]:
-        floor[1]()
+    """Saves and ends the job if it is below its floor. Every rank calls this, at one point."""
+    recovery = runtime.world().recovery
+    if recovery.has_floor and _counting_the_ranks():
+        recovery.stop()
+
+
+@atomic
+def _counting_the_ranks() -> bool:
+    return runtime.world().recovery.too_few

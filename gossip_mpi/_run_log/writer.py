@@ -59,7 +59,7 @@ class RunLog:
         job = runtime.world()
         self._optimizer, self._progress = optimizer, job.progress
         self._rank = job.first_number(job.rank)
-        self._size = len(job.recovery.eras[0]) if job.recovery else job.size
+        self._size = job.recovery.first_size
         path = log_format.path(Path(directory), self._rank)
         path.parent.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as stack:
@@ -72,8 +72,7 @@ class RunLog:
                 stack.callback(trace.listeners.remove, self._timeline.add)
             self._meter = Meter(self._timeline.add if self._timeline else None)
             self._progress.meters.append(self._meter)
-            if job.recovery:
-                job.recovery.listen(self._meter)
+            job.recovery.watch(self._meter.forget_transfers)
             stack.callback(self._progress.meters.remove, self._meter)
             # A crash may have left half a line.
             self._file.write(b"\n" * bool(self._file.tell()))

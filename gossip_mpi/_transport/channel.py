@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Generator, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from gossip_mpi.errors import GossipError, Interrupted
 
 if TYPE_CHECKING:
-    from gossip_mpi._job.world import World
     from gossip_mpi._transport.library import MPI
 
 
@@ -71,10 +70,35 @@ class Task:
     done: bool = False
 
 
+class Mover(Protocol):
+    """What moves a channel's transfers and tasks: `Progress`."""
+
+    @property
+    def lock(self) -> Any: ...
+    def add(self, transfer: Transfer) -> None: ...
+    def add_task(self, task: Task) -> None: ...
+    def cancel(self, channel: Channel) -> list[Transfer]: ...
+
+
+class Owner(Protocol):
+    """What channels and their tasks need of the job that opened them."""
+
+    rank: int
+    size: int
+    local_ranks: list[int]
+    to_close: deque[tuple[Channel, str]]
+
+    @property
+    def progress(self) -> Mover: ...
+    def first_number(self, rank: int) -> int: ...
+    def wait(self, items: Sequence[Transfer | Task], activity: Activity | str) -> None: ...
+    def abandon(self, channel: Channel, sends: list[Transfer]) -> None: ...
+
+
 class Channel:
     """A range of tags. Ranks open channels in one order, so their ranges agree."""
 
-    def __init__(self, world: World, first_tag: int) -> None:
+    def __init__(self, world: Owner, first_tag: int) -> None:
         self.world = world
         self.first_tag = first_tag
         # On an optimizer's channel, how many of the first tags carry buckets.
@@ -119,7 +143,7 @@ class Channel:
         with self.world.progress.lock:
             if not self.closed:
                 self.closed = reason
-                self.world.watchdog.abandon(self, self.world.progress.cancel(self))
+                self.world.abandon(self, self.world.progress.cancel(self))
 
     def close_soon(self, reason: str) -> None:
         """As `close`, for finalizers, which may interrupt a poll or run in a forked child."""

@@ -4,8 +4,10 @@ import contextlib
 import ctypes
 import os
 import re
+from collections.abc import Callable
 
 import mpi4py
+import mpi4py.run
 
 from gossip_mpi.errors import GossipError
 
@@ -38,6 +40,18 @@ def _avoid_ucx_under_srun() -> None:
     several_nodes = os.environ.get("SLURM_STEP_NUM_NODES", "1") != "1"
     if pmi2 and several_nodes and re.search(r"MPICH Device:\s*ch4:ucx ofi", version()):
         os.environ.setdefault("MPIR_CVAR_CH4_NETMOD", "ofi")
+
+
+def before_failing_exit(callback: Callable[[], object]) -> None:
+    """`python -m mpi4py` sees the exit status, and promises to abort the job on a bad one."""
+    set_abort_status = mpi4py.run.set_abort_status
+
+    def noting(status: SystemExit | KeyboardInterrupt | int) -> None:
+        if getattr(status, "code", status):
+            callback()
+        set_abort_status(status)
+
+    mpi4py.run.set_abort_status = noting
 
 
 def version() -> str:

@@ -46,7 +46,8 @@ class Meter:
         self._waited_for: dict[int, float] = defaultdict(float)
         self._in_steps = self._elsewhere = 0.0
 
-    def _after_loss(self) -> None:
+    def forget_transfers(self) -> None:
+        """For when those in flight will never finish."""
         self._sizes.clear()
         for flow in (self._all, *self._flows.values()):
             flow.pending = 0

@@ -14,6 +14,7 @@ from gossip_mpi._transport.library import MPI
 from gossip_mpi._transport.meter import Meter
 from gossip_mpi._transport.pace import BULK_BYTES, Pace
 
+THREAD_NAME = "gossip-mpi"
 # Counts are C ints before MPI 4, so longer messages travel in parts.
 PART_BYTES = 1 << 30
 # A call into MPI that takes longer than this was moving bytes.

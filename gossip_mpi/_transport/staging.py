@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gossip_mpi._job.world import THREAD_NAME
 from gossip_mpi._transport import library
 from gossip_mpi._transport.channel import Gate
+from gossip_mpi._transport.progress import THREAD_NAME
 
 
 def forced() -> bool:

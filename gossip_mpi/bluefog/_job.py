@@ -45,7 +45,7 @@ def init(topology_fn: Callable[[int], nx.DiGraph] | None = None, is_weighted: bo
     gm.init()
     if runtime._in_worker():
         return
-    if runtime.world().recovery:
+    if runtime.world().recovery.enabled:
         raise ValueError("BlueFog programs cannot survive a dead rank; use --max-restarts")
     if _job is None:
         calls.named_calls()

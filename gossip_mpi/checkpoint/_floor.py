@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from gossip_mpi._job import runtime
-from gossip_mpi._ops import survival
 from gossip_mpi.checkpoint import _state
 from gossip_mpi.checkpoint._save import save
 from gossip_mpi.topology._base import whole_number
@@ -30,7 +29,7 @@ def stop_below(
         state: As for `save`, or a function that returns it then, with the epoch of that moment.
     """
     job = runtime.world()
-    began_with = len(job.recovery.eras[0]) if job.recovery else job.size
+    began_with = job.recovery.first_size
     if whole_number(ranks, "ranks", 1) > began_with:
         raise ValueError(f"the floor is {ranks} ranks, but the job has only {began_with}")
     _state.check_arguments(directory, {} if callable(state) else state)
@@ -41,4 +40,4 @@ def stop_below(
             _log.warning("only %d of the %d ranks needed are left: saved %s", job.size, ranks, path)
         sys.exit(0)
 
-    survival.floor = ranks, stop
+    job.recovery.set_floor(ranks, stop)

@@ -65,9 +65,8 @@ class ShardSampler(Sampler[int]):
 
         classes = None if labels is None else _classes(labels, self._count)
         self._share: np.ndarray | None = None  # An even split has no lasting share.
-        recovery = runtime.world().recovery if take_over else None
-        self._eras = recovery.eras if recovery else [[]]
-        self._members, self._owners = self._eras[-1], np.arange(0)
+        self._take_over = take_over and runtime.world().recovery.enabled
+        self._members, self._owners = self._survivors(), np.arange(0)
         if classes is None:
             sizes = [len(range(rank, self._count, self._size)) for rank in range(self._size)]
         else:
@@ -76,7 +75,7 @@ class ShardSampler(Sampler[int]):
             else:
                 owners = _splits.by_dirichlet(classes, self._size, self._seed, alpha)
             self._share = np.flatnonzero(owners == self._rank)
-            self._owners = owners if recovery else self._owners
+            self._owners = owners if self._take_over else self._owners
             sizes = np.bincount(owners).tolist()
         self._length = {"pad": max(sizes), "drop": min(sizes), "keep": sizes[self._rank]}[remainder]
         self._options = {
@@ -93,6 +92,9 @@ class ShardSampler(Sampler[int]):
         # Where the next pass begins, and with which random states if it is a resumed one.
         self._epoch, self._start = 0, 0
         self._random: dict[str, Any] | None = None
+
+    def _survivors(self) -> list[int]:
+        return runtime.world().recovery.members if self._take_over else []
 
     def __len__(self) -> int:
         """This rank's samples in a whole epoch, even if the next pass resumes in the middle."""
@@ -165,7 +167,7 @@ class ShardSampler(Sampler[int]):
                     other._random = None
 
     def _indices(self, epoch: int) -> list[int]:
-        if self._eras[-1] != self._members and (self._share is not None or not self._shuffle):
+        if self._survivors() != self._members and (self._share is not None or not self._shuffle):
             return self._taken_over(epoch)
         order = np.arange(self._count) if self._share is None else self._share
         if self._shuffle:
@@ -179,7 +181,7 @@ class ShardSampler(Sampler[int]):
     def _taken_over(self, epoch: int) -> list[int]:
         """A shuffled even split needs none of this, since it deals all samples anew each epoch."""
         owners = np.arange(self._count) % self._size if self._share is None else self._owners
-        alive = [rank for rank, member in enumerate(self._members) if member in self._eras[-1]]
+        alive = [rank for rank, member in enumerate(self._members) if member in self._survivors()]
         orphans = np.flatnonzero(~np.isin(owners, alive))[alive.index(self._rank) :: len(alive)]
         share = np.append(np.flatnonzero(owners == self._rank), orphans)
         if self._shuffle:

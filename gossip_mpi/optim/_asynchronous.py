@@ -73,7 +73,7 @@ class AsyncPushSum(Wrapper):
             self._mix()
         self._steps += 1
         runtime.world().free_steps += 1
-        if survival.floor and self._size < survival.floor[0]:
+        if runtime.world().recovery.too_few:
             self._settle()
         return loss
 

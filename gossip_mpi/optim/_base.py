@@ -15,7 +15,6 @@ import torch
 from gossip_mpi._engine.trace import span
 from gossip_mpi._job import runtime
 from gossip_mpi._ops import averaging, survival
-from gossip_mpi.errors import Interrupted
 from gossip_mpi.optim import _gradients, _join, _options
 from gossip_mpi.optim._engine import Engine
 from gossip_mpi.optim._planning import PlanningOptimizer
@@ -48,10 +47,10 @@ class GossipOptimizer(PlanningOptimizer):
         job = None if simulated else runtime.world()
         self._rank, self._size = (job.rank, job.size) if job else (0, simulated)
         self._given = topology
-        self._topology = survival.current(topology) if job else resolve(topology, simulated)
-        self._recovery = job.recovery if job else None
+        self._topology = job.recovery.topology(topology) if job else resolve(topology, simulated)
+        self._recovery = job.recovery if job and job.recovery.enabled else None
         if self._recovery:
-            self._recovery.listen(self)
+            self._recovery.watch(self._after_loss)
         if self._needs_balance and not self._topology._doubly_stochastic:
             raise ValueError(
                 f"{self._algorithm} needs columns that sum to 1, which topology "
@@ -203,26 +202,16 @@ class GossipOptimizer(PlanningOptimizer):
 
         After a loss, ranks that are behind take local steps up to the round of the furthest.
         """
-        if not self._recovery:
-            if self._mixes:
-                mix()
-            return self._mixes
         if (self._steps + 1) % self._options.mix_every:
             return False
-        runtime.world().heal()
-        done, mixed = self._recovery.counts.get(self._rounds, 0), False
-        while not mixed and self._size > 1 and done >= self._recovery.highest(self._rounds):
-            with contextlib.suppress(Interrupted):
-                mix()
-                mixed = True
-        self._recovery.counts[self._rounds] = done + 1
-        self._regrouped |= self._size == 1
+        mixed = runtime.world().recovery.round(self._rounds, mix)
+        self._regrouped |= bool(self._recovery) and self._size == 1
         return mixed
 
     def _after_loss(self) -> None:
         """Turns to the ranks that are left, without communicating."""
         self._rank, self._size = runtime.rank(), runtime.size()
-        self._topology = survival.current(self._given)
+        self._topology = runtime.world().recovery.topology(self._given)
         self._engine = self._planned = None
         self._release()
 

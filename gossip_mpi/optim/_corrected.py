@@ -10,7 +10,6 @@ import numpy as np
 from torch.optim.optimizer import ParamsT
 
 from gossip_mpi._job import runtime
-from gossip_mpi._ops import survival
 from gossip_mpi.errors import Interrupted
 from gossip_mpi.optim import _options, _rms_limits, _rules
 from gossip_mpi.optim._base import simulated_size
@@ -126,7 +125,11 @@ class StochasticGradientPush(RuleOptimizer):
         self, params: ParamsT, lr: float, *, topology: Any, weight_decay: float = 0, **options: Any
     ) -> None:
         named = isinstance(topology, Topology | str)
-        edges = survival.current(topology) if named and not simulated_size.get() else topology
+        edges = (
+            runtime.world().recovery.topology(topology)
+            if named and not simulated_size.get()
+            else topology
+        )
         pushed = _push.pushed(edges, simulated_size.get() or runtime.size())
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay}, pushed, options)
         self._given = edges if named else from_graph(nx.DiGraph(np.asarray(edges).T), weight=None)

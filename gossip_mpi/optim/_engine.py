@@ -114,7 +114,7 @@ class Engine:
         exchange, unsent = self.exchange, []
         hurry, lead = exchange.gains_from_relay(), _LEAD_BUCKETS
         arrivals = self.arrivals()
-        if exchange.world.recovery:
+        if exchange.world.recovery.enabled:
             # All has arrived. A loss can cut any wait short, so none may follow the first change.
             exchange.wait([r for bucket in self.layout.buckets for r in exchange.readers(bucket)])
             lead = len(self.layout.buckets)

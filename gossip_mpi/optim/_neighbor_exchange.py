@@ -117,7 +117,7 @@ class NeighborExchange(Exchange):
         for source in self._arrived:
             # The lazier end of an edge decides, which keeps a symmetric W symmetric.
             source.weight *= min(self._rate, float(source.closing[0]))
-        if self.world.recovery:
+        if self.world.recovery.enabled:
             # A neighbor may die in mid-message, and a step cannot be half taken.
             self.wait([transfer for source in far for transfer in source.receives.values()])
         for bucket in self.layout.buckets:
@@ -128,7 +128,7 @@ class NeighborExchange(Exchange):
         for source in self._arrived:
             if source.rank in self._shared:
                 self.link(RELEASE).send(b"", source.rank)
-        if not (self.world.thread or self.world.recovery):
+        if not (self.world.thread or self.world.recovery.enabled):
             # Nothing would move these while the user's code runs.
             self.wait([transfer for transfers in readers for transfer in transfers])
 

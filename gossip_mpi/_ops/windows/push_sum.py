@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gossip_mpi._job import runtime
-from gossip_mpi._ops import collectives, everyone, survival
+from gossip_mpi._ops import collectives, everyone
 from gossip_mpi._ops.windows.server import Kind
 from gossip_mpi._ops.windows.window import Window
 from gossip_mpi._transport.channel import Task
@@ -39,16 +39,15 @@ class PushSum:
             raise TypeError(f"PushSum got a {type(tensor).__name__}; give a torch tensor")
         inexact = tensor.is_floating_point() or tensor.is_complex()
         dtype = collectives.wide(tensor.dtype) if inexact else torch.float64
-        self._topology = survival.current(topology)
+        self._topology = runtime.world().recovery.topology(topology)
         self._window = Window(tensor.detach().to(dtype, copy=True), self._topology, zero=True)
         self._sent: dict[int, Task] = {}
         self._steps = 0
         reason = f"rank {runtime.rank()} has dropped its PushSum"
         weakref.finalize(self, self._window._server.channel.close_soon, reason).atexit = False
-        if recovery := runtime.world().recovery:
-            recovery.listen(self)
+        runtime.world().recovery.watch(self._restart)
 
-    def _after_loss(self) -> None:
+    def _restart(self) -> None:
         """Starts anew from each survivor's value, since the dead took mass and weight along."""
         self.mass.data.div_(self.weight)
         self._window._server.weight, self._sent = 1.0, {}
@@ -73,7 +72,7 @@ class PushSum:
         rank neither piles up messages nor drains the others of their weight.
         """
         self._window.collect()
-        graph = survival.current(self._topology)
+        graph = runtime.world().recovery.topology(self._topology)
         destinations = graph.neighbors(runtime.rank(), self._steps).destinations
         self._steps += 1
         ready = [peer for peer in destinations if peer not in self._sent or self._sent[peer].done]

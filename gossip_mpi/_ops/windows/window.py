@@ -29,7 +29,7 @@ class Pending:
     def done(self) -> bool:
         """Whether `wait` would end at once."""
         runtime.world().poll()
-        runtime.world().heal()
+        runtime.world().recovery.heal()
         return all(task.done or task.channel.closed for task in self._tasks)
 
     def wait(self) -> None:
@@ -58,8 +58,7 @@ class Window:
         self._open: list[Task] = []
         self._held: set[int] = set()
         self._weighs = True
-        if recovery := runtime.world().recovery:
-            recovery.listen(self)
+        runtime.world().recovery.watch(self._restart)
         self._building_a_window()
 
     @survival.atomic
@@ -80,7 +79,7 @@ class Window:
         first = None if self._zero else host_copy(self._tensor)
         return {peer: Inbox(first, float(not self._zero)) for peer in self._neighbors.sources}
 
-    def _after_loss(self) -> None:
+    def _restart(self) -> None:
         """What was in flight or in an inbox is lost, and locks are free."""
         if not hasattr(self, "_server") or self._server.channel.closed:
             return
@@ -168,7 +167,7 @@ class Window:
         """
         self._server.world.poll()
         if self_weight is None:
-            self._server.world.heal()
+            self._server.world.recovery.heal()
         if (self_weight is None) != (weights is None):
             raise ValueError("give both the rank's own weight and its neighbors', or neither")
         if self_weight is None:
@@ -191,7 +190,7 @@ class Window:
 
     def collect(self) -> Tensor:
         """Moves all that the inboxes hold into the tensor."""
-        self._server.world.heal()
+        self._server.world.recovery.heal()
         return self.update(1, list(self._neighbors.sources), reset=True)
 
     @contextlib.contextmanager
@@ -275,7 +274,7 @@ def _all_neighbors(topology: Topology | str | Neighbors) -> tuple[Neighbors, str
     rank, size = runtime.rank(), runtime.size()
     if isinstance(topology, Neighbors):
         return edges.checked(topology, rank, size), "given neighbors"
-    graph = survival.current(topology)
+    graph = runtime.world().recovery.topology(topology)
     if graph.period is None:
         raise ValueError(
             f"topology {graph.name!r} never repeats, so any rank could become a neighbor; use a "
