@@ -4,18 +4,22 @@ Give built-in names with -n, or files that hold a matrix or an edge list. Withou
 all built-in ones.
 """
 
-from __future__ import annotations
-
 import argparse
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
+import numpy as np
+
+from gossip_mpi import topology
+from gossip_mpi.cli._output import figure, print_table
 from gossip_mpi.errors import GossipError
+from gossip_mpi.topology import Topology
+from gossip_mpi.topology._analysis import MOST_RANKS, analyze
 
-if TYPE_CHECKING:
-    from gossip_mpi.topology import Topology
-
+_MOST_DRAWN = 64
+_COLUMNS = 4
+_FORMATS = (".png", ".svg", ".pdf")
 _NOTES = """
 degree    the most neighbors that a rank has in one step
 gap       the share of the slowest disagreement that a step removes
@@ -38,8 +42,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from gossip_mpi.cli import _drawing
-
     if not 0 <= arguments.momentum < 1:
         raise GossipError(f"--momentum is {arguments.momentum}; it must be at least 0 and below 1")
     if not 0 < arguments.model_mb < math.inf:
@@ -47,22 +49,19 @@ def main(arguments: argparse.Namespace) -> int:
     try:
         graphs = _graphs(arguments)
         if arguments.draw:
-            _drawing.draw(graphs, arguments.draw)
+            _draw(graphs, arguments.draw)
     except ValueError as error:
         raise GossipError(str(error)) from None
     except OSError as error:
         raise GossipError(f"{error.filename}: {error.strerror}") from None
-    _print_table([_speed(graph, arguments.model_mb) for graph in graphs])
+    _print_rows([_speed(graph, arguments.model_mb) for graph in graphs])
     print()
-    _print_table([_stability(graph, arguments.momentum) for graph in graphs])
+    _print_rows([_stability(graph, arguments.momentum) for graph in graphs])
     print(_NOTES.format(megabytes=arguments.model_mb, momentum=arguments.momentum))
     return 0
 
 
 def _graphs(arguments: argparse.Namespace) -> list[Topology]:
-    from gossip_mpi import topology
-    from gossip_mpi.topology._analysis import MOST_RANKS
-
     def checked(size: int) -> int:
         if size > MOST_RANKS:
             raise ValueError(f"{size} ranks are too many to analyze; the limit is {MOST_RANKS}")
@@ -87,8 +86,6 @@ def _graphs(arguments: argparse.Namespace) -> list[Topology]:
 
 
 def _speed(graph: Topology, megabytes: float) -> dict[str, str]:
-    from gossip_mpi.topology._analysis import analyze
-
     degree, sends, gap, steps = analyze(graph)
     return {
         "topology": graph.name,
@@ -127,8 +124,43 @@ def _stability(graph: Topology, momentum: float) -> dict[str, str]:
     }
 
 
-def _print_table(rows: list[dict[str, str]]) -> None:
-    lines = [list(rows[0]), *(list(row.values()) for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        print("  ".join(map(str.ljust, line, widths)).rstrip())
+def _print_rows(rows: list[dict[str, str]]) -> None:
+    print_table([list(rows[0]), *(list(row.values()) for row in rows)])
+
+
+def _draw(graphs: list[Topology], path: Path) -> None:
+    """A panel for a static topology, and one for each first step of the others."""
+    if path.suffix.lower() not in _FORMATS:
+        raise ValueError(f"--draw is {path}; give a name that ends in {', '.join(_FORMATS)}")
+    if (size := max(graph.size for graph in graphs)) > _MOST_DRAWN:
+        raise ValueError(f"{size} ranks are too many to draw; the limit is {_MOST_DRAWN}")
+    panels = [(t, step) for t in graphs for step in range(min(t.period or _COLUMNS, _COLUMNS))]
+    columns, rows = min(len(panels), _COLUMNS), -(-len(panels) // _COLUMNS)
+    page = figure(3.2 * columns, 3.2 * rows)
+    for place, (graph, step) in enumerate(panels, start=1):
+        _panel(page.add_subplot(rows, columns, place), graph, step)
+    page.savefig(path)
+
+
+def _panel(axes: Any, graph: Topology, step: int) -> None:
+    import networkx as nx
+
+    edges = (graph.matrix(step).T != 0) & ~np.eye(graph.size, dtype=bool)
+    directed = bool((edges != edges.T).any())
+    drawn = nx.from_numpy_array(edges, create_using=nx.DiGraph if directed else nx.Graph)
+    spread_out = graph.name in ("mesh", "star")
+    places = (
+        nx.spring_layout(drawn, iterations=500, seed=0) if spread_out else nx.circular_layout(drawn)
+    )
+    scale = min(1.0, 18 / graph.size)
+    nx.draw_networkx(
+        drawn,
+        places,
+        ax=axes,
+        node_size=260 * scale**2,
+        font_size=9 * scale,
+        node_color="#c6dbf5",
+        edge_color="#66707f",
+    )
+    axes.set_title(graph.name + ("" if graph.period == 1 else f", step {step}"), size=11)
+    axes.set_axis_off()

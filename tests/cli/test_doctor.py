@@ -7,8 +7,8 @@ from importlib import metadata
 
 import pytest
 
-from gossip_mpi.cli import _findings, _links
-from gossip_mpi.cli._facts import Facts
+from gossip_mpi.cli.doctor import _findings, _links
+from gossip_mpi.cli.doctor._facts import Facts
 from tests.launching import mpiexec, run
 
 DOCTOR = ["-m", "gossip_mpi", "doctor"]

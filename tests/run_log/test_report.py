@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 from gossip_mpi._run_log import log_format
-from gossip_mpi.cli import _diagnosis, main
+from gossip_mpi.cli import main
+from gossip_mpi.cli.report import _diagnosis
 
 # Four ranks on a ring of links of 400 Mbit/s, except that rank 2 sends to rank 3 at 40.
 STORED = Path(__file__).parent / "version-1"

@@ -11,7 +11,7 @@ from torch.profiler import profile
 import gossip_mpi as gm
 from gossip_mpi._job.runtime import world
 from gossip_mpi._run_log import log_format
-from gossip_mpi.cli import _diagnosis
+from gossip_mpi.cli.report import _diagnosis
 from tests.checkpoint.helpers import disk_full_after
 from tests.optim.table import ONE_OF_EACH, loss_of, mlp, ours, train
 

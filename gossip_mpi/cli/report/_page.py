@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from gossip_mpi._run_log.log_format import RankLog
-from gossip_mpi.cli import _diagnosis
-from gossip_mpi.cli._figures import figure
+from gossip_mpi.cli._output import figure
+from gossip_mpi.cli.report import _diagnosis
 
 _MOST_POINTS = 400
 _MOST_VALUES = 24

@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from gossip_mpi.cli import _diagnosis, _page
+    from gossip_mpi.cli.report import _diagnosis, _page
 
     out = arguments.out or arguments.directory / "report.html"
     if out.suffix.lower() not in (".html", ".htm"):

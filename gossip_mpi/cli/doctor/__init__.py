@@ -5,10 +5,12 @@ support request needs, and exits with status 1 on a fault.
 """
 
 import argparse
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import gossip_mpi as gm
-from gossip_mpi.cli import _facts, _findings, _launcher, _links
+from gossip_mpi.cli import _launcher
+from gossip_mpi.cli._output import print_table
+from gossip_mpi.cli.doctor import _facts, _findings, _links
 
 # Long enough for the slowest host to import torch from a network file system.
 _TIMEOUT_SECONDS = 180
@@ -50,7 +52,7 @@ def _print_job(ranks: Sequence[_facts.Facts]) -> None:
         if all(r.accepts_cuda for r in ranks)
         else "not accepted; staged through the host"
     )
-    _print_table(
+    print_table(
         [
             *ranks[0].versions.items(),
             ("Thread level", ranks[0].thread_level),
@@ -60,7 +62,7 @@ def _print_job(ranks: Sequence[_facts.Facts]) -> None:
     )
     print()
     rows = [(number, rank.host, rank.threads, rank.device) for number, rank in enumerate(ranks)]
-    _print_table([("Rank", "Host", "Threads", "Device"), *rows])
+    print_table([("Rank", "Host", "Threads", "Device"), *rows])
 
 
 def _print_links(ranks: Sequence[_facts.Facts], links: Sequence[_links.Link]) -> None:
@@ -77,11 +79,4 @@ def _print_links(ranks: Sequence[_facts.Facts], links: Sequence[_links.Link]) ->
         )
         for link in links
     ]
-    _print_table([("Link", "Hosts", "Latency", "Bandwidth"), *rows])
-
-
-def _print_table(rows: Iterable[Sequence[object]]) -> None:
-    cells = [[str(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print("  ".join(map(str.ljust, row, widths)).rstrip(), flush=True)
+    print_table([("Link", "Hosts", "Latency", "Bandwidth"), *rows])

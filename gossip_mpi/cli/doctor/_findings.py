@@ -3,8 +3,8 @@
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
 
-from gossip_mpi.cli._facts import Facts
-from gossip_mpi.cli._links import Link
+from gossip_mpi.cli.doctor._facts import Facts
+from gossip_mpi.cli.doctor._links import Link
 
 _SMALL_SHARED_MEMORY = 1 << 30
 _FAST_NETWORK = 1e9  # bytes a second, about what 10 Gbit/s Ethernet carries

@@ -1,7 +1,8 @@
-"""The one place that imports matplotlib, which is optional."""
+"""Tables and figures. This is the one place that imports matplotlib, which is optional."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from gossip_mpi.errors import GossipError
@@ -16,3 +17,10 @@ def figure(width: float, height: float) -> Any:
     # Users' names may have dollar signs.
     matplotlib.rcParams["text.parse_math"] = False
     return Figure((width, height), layout="constrained")
+
+
+def print_table(rows: Iterable[Sequence[object]]) -> None:
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(map(str.ljust, row, widths)).rstrip(), flush=True)
