@@ -38,6 +38,8 @@ def read(tmp_path):
         "\t0\t1\t2\n0\t0.5\t0\t0.5\n1\t0.25\t0.75\t0\n2\t0\t0.5\t0.5",
         "rank,1,2,3\n1,0.5,0,0.5\n2,0.25,0.75,0\n3,0,0.5,0.5",
         "A B C\na 0.5 0 0.5\nb 0.25 0.75 0\nc 0 0.5 0.5",
+        "0.5,,0,0.5\n0.25,,0.75,0\n0,,0.5,0.5",
+        "0.0,1.0,2.0\n0.5,0,0.5\n0.25,0.75,0\n0,0.5,0.5",
         "My weights,,,\n,0.5,0,0.5\n,0.25,0.75,0\n,0,0.5,0.5",
     ],
 )
@@ -76,6 +78,26 @@ def test_a_weighted_edge_list(read, text):
     assert_is(read(text), WEIGHTED)
 
 
+@pytest.mark.parametrize("corner", [None, "", "rank"])
+@pytest.mark.parametrize(
+    "matrix",
+    [[[1]], [[0, 1], [1, 0]], [[0.0, 1.0], [0.5, 0.5]], [[0, 1, 0], [0, 0, 1], [1, 0, 0]], MATRIX],
+)
+def test_a_matrix_below_the_header_of_pandas(read, matrix, corner):
+    rows = [range(len(matrix)), *matrix]
+    if corner is not None:
+        rows = [[label, *row] for label, row in zip([corner, *rows[0]], rows, strict=True)]
+    assert_is(read("".join(",".join(map(str, row)) + "\n" for row in rows)), matrix)
+
+
+def test_edges_below_the_header_of_pandas(read, caplog):
+    assert_is(read("0,1,2\n1,2,0.25\n2,3,0.5\n"), WEIGHTED)
+    assert_is(read("0,1\n1,2\n2,0\n"), np.full((3, 3), 1 / 3))
+    assert not caplog.text
+    assert_is(read("0,1\n1,2\n2,3\n"), PATH)
+    assert "'0,1' is read as rank 0's only edge, and not as the header" in caplog.text
+
+
 def test_directed_edges(read):
     assert_is(read("2 0 0.5\n0 1 0.25\n1 2 0.5", directed=True), MATRIX)
     assert_is(read("to,from\n1,0\n2,1\n0,2", directed=True), np.ceil(MATRIX) / 2)
@@ -110,7 +132,7 @@ def test_files_that_numpy_and_networkx_write(tmp_path):
         ("source,target\n", "nothing below the header"),
         ("a b\nb c\n", "no line holds only numbers"),
         ("O 1\n1 2\n2 0\n", "line 1: 'O' is not a number"),
-        ("0,1\n#REF!,2\n1,2\n", "line 2: #REF! is a spreadsheet's error"),
+        ("0,1\n#REF!,2\n1,2\n", "line 2: '#REF!' is not a number"),
         ("0.5,,0.5\n0.25,0.75,0\n0,0.5,0.5", "line 1: a value is missing"),
         ("0 1\n\n1 2 0.5\n", "line 3 has 3 values, but line 1 has 2"),
         ("source,target,weight\n0,1,0,5\n", "line 2 has 4 values, but the header names 3"),
