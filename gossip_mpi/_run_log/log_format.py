@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import json
-from dataclasses import dataclass, field
+import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +13,8 @@ from gossip_mpi.errors import GossipError
 
 NAME = "gossip_mpi run log"
 VERSION = 1
-MOST_BYTES = 500_000_000
 
+_VERSIONS = range(1, VERSION + 1)
 _NUMBER = int, float
 _HEADER = {"rank": int, "size": int, "time": _NUMBER} | dict.fromkeys(
     ("host", "algorithm", "topology"), str
@@ -24,16 +26,49 @@ _RECORD = (
 )
 
 
-@dataclass
 class RankLog:
-    # That of the last start that recorded something, and the first step that it recorded.
-    header: dict[str, Any] = field(default_factory=dict)
-    first_step: int = 0
-    records: list[dict[str, Any]] = field(default_factory=list)
-    damaged_lines: int = 0
+    """One rank's file, which is read line by line and never held in memory."""
+
+    def __init__(self, file: Path) -> None:
+        self._file = file
+        # That of the last start that recorded something, and the first step that it recorded.
+        self.header: dict[str, Any] = {}
+        self.first_step = self.largest_size = 0
+        self.damaged_lines = 0  # Counted by `records`.
+        # By the line of each start's first record: its size, and the step before which it counts.
+        self._starts: dict[int, tuple[int, float]] = {}
+        self._length, started = 0, None
+        with file.open("rb") as lines:
+            for self._length, line in enumerate(lines, start=1):
+                entry = _parse(line) if started or NAME.encode() in line else {}
+                if entry.get("format") == NAME and entry.get("version") not in _VERSIONS:
+                    raise GossipError(
+                        f"{file} has version {entry.get('version')}, and this release reads up to "
+                        f"{VERSION}; upgrade gossip_mpi"
+                    )
+                if _has(entry, _HEADER):
+                    started = entry
+                elif started and _has(entry, _RECORD):
+                    self.header, self.first_step, started = started, entry["step"], None
+                    self.largest_size = max(self.largest_size, self.header["size"])
+                    self.forget_from(self.first_step)
+                    self._starts[self._length] = self.header["size"], math.inf
 
     def forget_from(self, step: int) -> None:
-        self.records = [record for record in self.records if record["step"] < step]
+        self._starts = {at: (size, min(end, step)) for at, (size, end) in self._starts.items()}
+
+    def records(self) -> Iterator[dict[str, Any]]:
+        """The lines that count, each with the `size` of the job that wrote it."""
+        size, end, self.damaged_lines = 0, 0.0, 0
+        with self._file.open("rb") as lines:
+            # A run that is still going may have added a start since the first reading.
+            for number, line in enumerate(itertools.islice(lines, self._length), start=1):
+                size, end = self._starts.get(number, (size, end))
+                if _has(entry := _parse(line), _RECORD) and size:
+                    if entry["step"] < end:
+                        yield entry | {"size": size}
+                elif line.strip() and not _has(entry, _HEADER):
+                    self.damaged_lines += 1
 
 
 def path(directory: Path, rank: int) -> Path:
@@ -41,16 +76,11 @@ def path(directory: Path, rank: int) -> Path:
 
 
 def read(directory: Path) -> dict[int, RankLog]:
-    """Each rank's records. Steps that were taken again, after a resume, count as last taken."""
+    """Each rank's log. Steps that were taken again, after a resume, count as last taken."""
     if not directory.is_dir():
         raise GossipError(f"{directory} is not a directory; give the one that gm.RunLog wrote to")
-    paths = sorted(directory.glob("rank-*.jsonl"))
-    if sum(file.stat().st_size for file in paths) > MOST_BYTES:
-        raise GossipError(
-            f"the logs in {directory} hold more than {MOST_BYTES // 10**6} MB; copy the first "
-            "lines of each file to another directory, and call record() less often next time"
-        )
-    logs = {log.header["rank"]: log for log in map(_read_file, paths) if log.records}
+    found = map(RankLog, sorted(directory.glob("rank-*.jsonl")))
+    logs = {log.header["rank"]: log for log in found if log.header}
     if not logs:
         raise GossipError(
             f"{directory} has no rank-*.jsonl with a step in it; give the directory that "
@@ -60,36 +90,16 @@ def read(directory: Path) -> dict[int, RankLog]:
     for rank, log in logs.items():
         if rank >= latest.header["size"]:
             log.forget_from(latest.first_step)
-    return {rank: log for rank, log in sorted(logs.items()) if log.records}
+    return {rank: log for rank, log in sorted(logs.items()) if next(log.records(), None)}
 
 
-def _read_file(file: Path) -> RankLog:
-    log, started = RankLog(), None
-    with file.open("rb") as lines:
-        for line in filter(bytes.strip, lines):
-            try:
-                entry = json.loads(line)
-            except ValueError:
-                entry = None
-            is_header = isinstance(entry, dict) and entry.get("format") == NAME
-            if is_header and entry.get("version") not in range(1, VERSION + 1):
-                raise GossipError(
-                    f"{file} has version {entry.get('version')}, and this release reads up to "
-                    f"{VERSION}; upgrade gossip_mpi"
-                )
-            if _has(entry, _HEADER):
-                started = entry
-            elif _has(entry, _RECORD) and (started or log.header):
-                if started:
-                    log.header, log.first_step, started = started, entry["step"], None
-                    log.forget_from(log.first_step)
-                log.records.append(entry | {"size": log.header["size"]})
-            else:
-                log.damaged_lines += 1
-    return log
+def _parse(line: bytes) -> dict[str, Any]:
+    try:
+        entry = json.loads(line)
+    except ValueError:
+        return {}
+    return entry if isinstance(entry, dict) else {}
 
 
-def _has(entry: Any, fields: dict[str, Any]) -> bool:
-    return isinstance(entry, dict) and all(
-        isinstance(entry.get(name), kind) for name, kind in fields.items()
-    )
+def _has(entry: dict[str, Any], fields: dict[str, Any]) -> bool:
+    return all(map(isinstance, map(entry.get, fields), fields.values()))

@@ -3,14 +3,16 @@
 import json
 import re
 import shutil
+import tracemalloc
 from html.parser import HTMLParser
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from gossip_mpi._run_log import log_format
 from gossip_mpi.cli import main
-from gossip_mpi.cli.report import _diagnosis
+from gossip_mpi.cli.report._summary import Run
 
 # Four ranks on a ring of links of 400 Mbit/s, except that rank 2 sends to rank 3 at 40.
 STORED = Path(__file__).parent / "version-1"
@@ -26,12 +28,17 @@ def report(capsys, directory, *options, status=0):
     return capsys.readouterr()[status]
 
 
+def contents(directory):
+    logs = log_format.read(directory).values()
+    return [(log.header, list(log.records()), log.damaged_lines) for log in logs]
+
+
 def test_version_1_opens_whole():
     logs = log_format.read(STORED)
     for rank, log in logs.items():
         header, *lines = map(json.loads, log_format.path(STORED, rank).read_text().splitlines())
-        assert (log.header, log.records) == (header, [line | {"size": 4} for line in lines])
-    assert list(_diagnosis.consensus_distances(logs)) == [1, 10]
+        assert (log.header, list(log.records())) == (header, [line | {"size": 4} for line in lines])
+    assert list(Run(logs).consensus.distances()) == [1, 10]
 
 
 def test_it_names_the_slow_link_and_no_other(logs, capsys):
@@ -78,16 +85,16 @@ def test_a_smaller_job_in_the_same_directory_replaces_the_larger(logs):
         header, *lines = file.read_text().splitlines()
         again = json.dumps(json.loads(header) | {"size": 2, "time": 1e11})
         file.write_text("\n".join([header, *lines, again, *lines[4:]]))
-    assert [len(log.records) for log in log_format.read(logs).values()] == [12, 12, 4, 4]
+    assert [len(records) for _, records, _ in contents(logs)] == [12, 12, 4, 4]
 
 
 def test_line_ends_empty_lines_and_a_byte_order_mark_change_nothing(logs):
     for file in logs.iterdir():
         file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n\r\n"))
-    assert log_format.read(logs) == log_format.read(STORED)
+    assert contents(logs) == contents(STORED)
 
 
-def test_bad_input(logs, tmp_path, capsys, monkeypatch):
+def test_bad_input(logs, tmp_path, capsys):
     assert "is not a directory" in report(capsys, tmp_path / "missing", status=1)
     assert "no rank-*.jsonl" in report(capsys, tmp_path, status=1)
     assert "ends in .html" in report(capsys, logs, "--out", "rank-00000.jsonl", status=1)
@@ -95,5 +102,34 @@ def test_bad_input(logs, tmp_path, capsys, monkeypatch):
     file = log_format.path(logs, 1)
     file.write_text(file.read_text().replace('"version":1', '"version":2'))
     assert "upgrade gossip_mpi" in report(capsys, logs, status=1)
-    monkeypatch.setattr(log_format, "MOST_BYTES", 1000)
-    assert "hold more than" in report(capsys, logs, status=1)
+
+
+def long_run(directory, steps):
+    """Rank r computes for r + 1 to r + 2 seconds, and its sketch is r × step."""
+    header, line = map(json.loads, log_format.path(STORED, 0).read_text().splitlines()[:3:2])
+    for rank in range(2):
+        lines = [header | {"rank": rank, "size": 2}]
+        for step in range(1, steps + 1):
+            lines.append(line | {"step": step, "values": {"loss": step + rank}})
+            lines[-1] |= {"sent": {1 - rank: [8, 1]}, "received": {}, "waiting_for": {}}
+            lines[-1] |= {"computing": 1 + rank + step / steps}
+            lines[-1] |= {"sketch": [1e9 + rank * step]} if step % 4 == 0 else {}
+        log_format.path(directory, rank).write_text("\n".join(map(json.dumps, lines)))
+    tracemalloc.start()
+    try:
+        return Run(log_format.read(directory)), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_long_log_takes_no_more_memory_and_gives_the_same_answers(tmp_path):
+    _, short_peak = long_run(tmp_path, 2000)
+    run, peak = long_run(tmp_path, 12000)
+    assert peak < 1.5 * short_peak
+    assert [own.computing for own in run.ranks.values()] == pytest.approx([1.5, 2.5], abs=0.05)
+    steps, mean, low, high = run.values["loss"].points()
+    assert len(steps) > 200 and (low[0], high[-1]) == (1, 12001)
+    np.testing.assert_allclose(mean, steps + 0.5, atol=1e-9, rtol=0)
+    steps, distances = np.array(list(run.consensus.distances().items())).T
+    assert len(steps) > 200 and steps[0] < 200 and steps[-1] > 11800
+    np.testing.assert_allclose(distances, steps / 2, atol=1e-6, rtol=0)

@@ -12,6 +12,7 @@ import gossip_mpi as gm
 from gossip_mpi._job.runtime import world
 from gossip_mpi._run_log import log_format
 from gossip_mpi.cli.report import _diagnosis
+from gossip_mpi.cli.report._summary import Run
 from tests.checkpoint.helpers import disk_full_after
 from tests.optim.table import ONE_OF_EACH, loss_of, mlp, ours, train
 
@@ -35,13 +36,13 @@ def logged(directory, steps, name="DSGD", sleep=0.0, timeline=False, **options):
 @pytest.mark.parametrize("name", ONE_OF_EACH)
 def test_values_and_bytes(name, shared_path):
     model, logs = logged(shared_path, 10, name, overlap=False)
-    records = logs[gm.rank()].records
+    records = list(logs[gm.rank()].records())
     assert [(r["step"], r["steps"]) for r in records] == [(step + 1, 1) for step in range(10)]
     assert records[3]["values"].keys() == {"loss", "rank", "overflow"}
     assert (records[3]["values"]["rank"], records[3]["values"]["overflow"]) == (gm.rank(), None)
     models = 2 * 2 / 3 if name == "PmSGD" else 2
     nbytes = sum(param.nbytes for param in model.parameters())
-    assert _diagnosis.ranks(logs)[gm.rank()].sent == pytest.approx(models * nbytes, rel=0.2)
+    assert Run(logs).ranks[gm.rank()].sent == pytest.approx(models * nbytes, rel=0.2)
 
 
 @pytest.mark.parametrize("shapes", [[(30,)], [(300, 1021), (5,), (64, 64)], [(7, 9)] * 40])
@@ -55,17 +56,16 @@ def test_the_logs_give_the_consensus_distance(shapes, shared_path):
         log.record()
         assert world().progress.messages_sent == sent
     exact = gm.consensus_distance(model)
-    estimates = _diagnosis.consensus_distances(log_format.read(shared_path))
+    estimates = Run(log_format.read(shared_path)).consensus.distances()
     assert estimates == {1: pytest.approx(exact, rel=0.25)}
 
 
 @pytest.mark.parametrize("shared_memory", [False, True])
 def test_a_slow_rank_is_named_and_its_links_are_not(shared_memory, shared_path):
     _, logs = logged(shared_path, 8, sleep=0.15 * (gm.rank() == 1), shared_memory=shared_memory)
-    slow = [finding for finding in _diagnosis.findings(logs) if "is slow" in finding]
+    slow = [finding for finding in _diagnosis.findings(Run(logs)) if "is slow" in finding]
     assert len(slow) == 1 and slow[0].startswith("Rank 1 on")
-    waits = _diagnosis.ranks(logs)[0].waiting_for
-    assert max(waits, key=waits.get) == 1
+    assert Run(logs).waits[:, 0].argmax() == 1
 
 
 def test_a_log_that_is_continued_after_a_crash(shared_path):
@@ -81,8 +81,8 @@ def test_a_log_that_is_continued_after_a_crash(shared_path):
         log.record(loss=-1)
     gm.barrier()
     own = log_format.read(shared_path)[gm.rank()]
-    assert [record["step"] for record in own.records] == [1, 2, 3, 4, 5]
-    assert (own.records[-1]["values"], own.damaged_lines) == ({"loss": -1}, 1)
+    assert [record["step"] for record in own.records()] == [1, 2, 3, 4, 5]
+    assert (list(own.records())[-1]["values"], own.damaged_lines) == ({"loss": -1}, 1)
 
 
 def test_a_full_disk_ends_the_log_and_not_the_run(shared_path, caplog):

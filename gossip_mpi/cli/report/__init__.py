@@ -8,6 +8,7 @@ import argparse
 from pathlib import Path
 
 from gossip_mpi._run_log import log_format
+from gossip_mpi.cli.report import _diagnosis, _page, _summary
 from gossip_mpi.errors import GossipError
 
 
@@ -17,17 +18,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from gossip_mpi.cli.report import _diagnosis, _page
-
     out = arguments.out or arguments.directory / "report.html"
     if out.suffix.lower() not in (".html", ".htm"):
         raise GossipError(f"--out is {out}; give a file name that ends in .html")
     try:
-        logs = log_format.read(arguments.directory)
-        findings = _diagnosis.findings(logs)
+        run = _summary.Run(log_format.read(arguments.directory))
+        findings = _diagnosis.findings(run)
         print("\n".join(findings))
         title = f"Run {arguments.directory.resolve().name}"
-        out.write_text(_page.page(title, logs, findings), encoding="utf-8", errors="replace")
+        out.write_text(_page.page(title, run, findings), encoding="utf-8", errors="replace")
     except OSError as error:
         raise GossipError(f"{error.filename}: {error.strerror}") from None
     print(f"Wrote {out}")

@@ -4,19 +4,15 @@ from __future__ import annotations
 
 import base64
 import io
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from typing import Any
 
 import numpy as np
 
-from gossip_mpi._run_log.log_format import RankLog
 from gossip_mpi.cli._output import figure
-from gossip_mpi.cli.report import _diagnosis
+from gossip_mpi.cli.report._summary import Run
 
-_MOST_POINTS = 400
-_MOST_VALUES = 24
 _LINKS_SHOWN = 10
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1c2330; background: #fff;
@@ -30,24 +26,22 @@ th, td { text-align: right; padding: .2rem .8rem; border-bottom: 1px solid #d5db
 """
 
 
-def page(title: str, logs: dict[int, RankLog], findings: list[str]) -> str:
-    header = max(logs.values(), key=lambda log: log.header["time"]).header
-    last = max(log.records[-1]["step"] for log in logs.values())
+def page(title: str, run: Run, findings: list[str]) -> str:
+    header, last = run.header, max(own.last_step for own in run.ranks.values())
     summary = f"{header['algorithm']} on {header['topology']}, {header['size']} ranks, {last} steps"
-    ranks = _diagnosis.ranks(logs)
     rows = [
         [
             rank,
-            logs[rank].header["host"],
+            own.host,
             f"{1000 * own.computing:.1f}",
             f"{1000 * own.waiting:.1f}",
             f"{own.sent / 1e6:.3g}",
             "" if own.hidden is None else f"{own.hidden:.0%}",
         ]
-        for rank, own in ranks.items()
+        for rank, own in run.ranks.items()
     ]
     head = "rank", "host", "computing, ms", "waiting, ms", "sent, MB", "hidden"
-    links = [[*link, f"{rate * 8e-6:.0f}"] for link, rate in _diagnosis.link_rates(logs).items()]
+    links = [[i, j, f"{run.rates[i, j] * 8e-6:.0f}"] for i, j in run.links()[:_LINKS_SHOWN]]
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width"><link rel="icon" href="data:,">',
@@ -55,34 +49,27 @@ def page(title: str, logs: dict[int, RankLog], findings: list[str]) -> str:
         f"<h1>{escape(title)}</h1><p>{escape(summary)}</p>",
         "<ul>" + "".join(f"<li>{escape(finding)}</li>" for finding in findings) + "</ul>",
         '<div class="plots">',
-        *(_embedded(caption, axes) for caption, axes in _plots(logs, ranks)),
+        *(_embedded(caption, axes) for caption, axes in _plots(run)),
         "</div>",
         _table("A step on each rank", head, rows),
-        _table("Slowest links", ("from rank", "to rank", "Mbit/s"), links[:_LINKS_SHOWN]),
+        _table("Slowest links", ("from rank", "to rank", "Mbit/s"), links),
     ]
     return "\n".join(parts) + "\n"
 
 
-def _plots(logs: dict[int, RankLog], ranks: dict[int, Any]) -> Iterator[tuple[str, Any]]:
-    values: dict[str, list[tuple[int, float]]] = defaultdict(list)
-    seconds, sent = [], []
-    for record in (record for log in logs.values() for record in log.records):
-        step, steps = record["step"], max(1, record["steps"])
-        for name, value in record["values"].items():
-            if value is not None:
-                values[name].append((step, value))
-        seconds.append((step, 1000 * record["seconds"] / steps))
-        sent.append((step, sum(flow[0] for flow in record["sent"].values()) / 1e6 / steps))
-    for name in list(values)[:_MOST_VALUES]:
-        yield f"{name}: mean and range over ranks", _series(values[name], "")
-    if distances := _diagnosis.consensus_distances(logs):
-        axes = _series(list(distances.items()), "")
+def _plots(run: Run) -> Iterator[tuple[str, Any]]:
+    for name, series in run.values.items():
+        yield f"{name}: mean and range over ranks", _series("", *series.points())
+    if distances := run.consensus.distances():
+        steps, values = np.array(list(distances.items())).T
+        axes = _series("", steps, values, values, values)
         axes.set_ylim(bottom=0)
         yield "Consensus distance, estimated", axes
-    yield "Time of a step: mean and range over ranks", _series(seconds, "ms")
-    if any(megabytes for _, megabytes in sent):
-        yield "Sent in a step: mean and range over ranks", _series(sent, "MB")
+    yield "Time of a step: mean and range over ranks", _series("ms", *run.milliseconds.points())
+    if (sent := run.megabytes.points())[1].any():
+        yield "Sent in a step: mean and range over ranks", _series("MB", *sent)
 
+    ranks = run.ranks
     axes = _axes("rank", "ms a step")
     computing = [1000 * own.computing for own in ranks.values()]
     axes.bar(list(ranks), computing, label="computing")
@@ -92,15 +79,10 @@ def _plots(logs: dict[int, RankLog], ranks: dict[int, Any]) -> Iterator[tuple[st
     axes.figure.legend(loc="outside upper right", ncols=2, frameon=False)
     yield "Where the time goes", axes
 
-    waits = [(peer, r, 1000 * s) for r, own in ranks.items() for peer, s in own.waiting_for.items()]
-    if waits:
+    if run.waits.any():
         axes = _axes("waits for this neighbor", "this rank")
-        peers, waiters, ms = zip(*waits, strict=True)
-        size = max(4, (170 / (1 + max(*peers, *waiters))) ** 2)
-        dots = axes.scatter(peers, waiters, size, ms, marker="s", vmin=0, cmap="Oranges", ec="0.7")
-        axes.figure.colorbar(dots, label="ms a step")
-        ends = -0.5, max(*peers, *waiters) + 0.5
-        axes.set(xlim=ends, ylim=ends[::-1])
+        image = axes.imshow(1000 * run.waits.T, "Oranges", vmin=0, aspect="auto")
+        axes.figure.colorbar(image, label="ms a step")
         axes.yaxis.get_major_locator().set_params(integer=True)
         yield "Who waits for whom", axes
 
@@ -112,14 +94,8 @@ def _axes(xlabel: str, ylabel: str) -> Any:
     return axes
 
 
-def _series(points: list[tuple[int, float]], unit: str) -> Any:
-    steps, values = np.array(sorted(points), float).T
-    starts = np.unique(steps, return_index=True)[1]
-    starts = starts[:: -(-len(starts) // _MOST_POINTS)]
-    counts = np.diff(starts, append=len(steps))
-    x, mean = (np.add.reduceat(column, starts) / counts for column in (steps, values))
+def _series(unit: str, x: np.ndarray, mean: np.ndarray, low: np.ndarray, high: np.ndarray) -> Any:
     axes = _axes("step", unit)
-    low, high = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
     axes.fill_between(x, low, high, alpha=0.25, linewidth=0)
     axes.plot(x, mean, marker="." if len(x) < 30 else "")
     if unit:

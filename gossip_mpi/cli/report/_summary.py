@@ -1,0 +1,175 @@
+"""Reduces run logs to the report's numbers, in memory that does not grow with the steps."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import random
+import zlib
+from array import array
+from collections import defaultdict
+from dataclasses import dataclass
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+from gossip_mpi._run_log.log_format import RankLog
+
+_MOST_POINTS = 500
+_MOST_VALUES = 24
+_MOST_READINGS = 2000
+
+
+@dataclass
+class Rank:
+    """Seconds and bytes for one step."""
+
+    host: str
+    last_step: int
+    seconds: float
+    computing: float
+    waiting: float
+    in_flight: float
+    sent: float
+
+    @property
+    def hidden(self) -> float | None:
+        return max(0.0, 1 - self.waiting / self.in_flight) if self.in_flight else None
+
+
+class Run:
+    def __init__(self, logs: dict[int, RankLog]) -> None:
+        self.header = max(logs.values(), key=lambda log: log.header["time"]).header
+        self.values: dict[str, Series] = {}
+        self.milliseconds, self.megabytes, self.consensus = Series(), Series(), Consensus()
+        # At [i, j], of the link from rank i to rank j: its bytes a second, its bytes in a step, and
+        # the seconds in a step that j waits for it.
+        size = max(log.largest_size for log in logs.values())
+        self.rates, self.bytes, self.waits = np.zeros((3, size, size), np.float32)
+        self.ranks = {rank: self._add(rank, log) for rank, log in logs.items()}
+        self.damaged = [rank for rank, log in logs.items() if log.damaged_lines]
+
+    def links(self) -> np.ndarray:
+        """The pairs of a sender and a receiver, slowest first."""
+        return np.argwhere(self.rates)[np.argsort(self.rates[self.rates != 0], kind="stable")]
+
+    def _add(self, rank: int, log: RankLog) -> Rank:
+        # The first steps also set things up, so they stay out of the totals.
+        skipped = len(list(itertools.islice(log.records(), 4))) // 2
+        totals: dict[str, float] = defaultdict(float)
+        waits, received = [0.0] * len(self.rates), [0.0] * len(self.rates)
+        computing = Median()  # It leaves out an evaluation now and then.
+        rates: dict[tuple[int, int], Median] = defaultdict(Median)
+        for number, record in enumerate(log.records()):
+            step, steps = record["step"], max(1, record["steps"])
+            sent = sum(nbytes for nbytes, _ in record["sent"].values())
+            self.milliseconds.add(step, 1000 * record["seconds"] / steps)
+            self.megabytes.add(step, sent / 1e6 / steps)
+            self._add_values(record)
+            for peer, (nbytes, seconds) in record["sent"].items():
+                rates[rank, int(peer)].add(nbytes / max(seconds, 1e-6))
+            for peer, (nbytes, seconds) in record["received"].items():
+                rates[int(peer), rank].add(nbytes / max(seconds, 1e-6))
+            if number >= skipped:
+                computing.add(record["computing"] / steps)
+                totals["sent"] += sent
+                for name in ("steps", "seconds", "waiting", "in_flight"):
+                    totals[name] += record[name]
+                for peer, seconds in record["waiting_for"].items():
+                    waits[int(peer)] += seconds
+                for peer, (nbytes, _) in record["received"].items():
+                    received[int(peer)] += nbytes
+        # The end that is ready first also counts its wait for the other: the faster one is right.
+        for link, readings in rates.items():
+            self.rates[link] = max(self.rates[link], readings.value())
+        steps = max(1, totals.pop("steps"))
+        self.waits[:, rank], self.bytes[:, rank] = np.divide([waits, received], steps)
+        means = {name: total / steps for name, total in totals.items()}
+        return Rank(log.header["host"], step, computing=computing.value(), **means)
+
+    def _add_values(self, record: dict[str, Any]) -> None:
+        for name, value in record["values"].items():
+            if value is not None and (name in self.values or len(self.values) < _MOST_VALUES):
+                series = self.values.get(name) or self.values.setdefault(name, Series())
+                series.add(record["step"], value)
+        if "sketch" in record:
+            self.consensus.add(record["step"], record["size"], record["sketch"])
+
+
+class Median:
+    """Of all readings, or of a uniform sample once there are many."""
+
+    _random = random.Random(0)
+
+    def __init__(self) -> None:
+        self._kept, self._count = array("d"), 0
+
+    def add(self, reading: float) -> None:
+        self._count += 1
+        if self._count <= _MOST_READINGS:
+            self._kept.append(reading)
+        elif (place := int(self._random.random() * self._count)) < _MOST_READINGS:
+            self._kept[place] = reading
+
+    def value(self) -> float:
+        return median(self._kept)
+
+
+class Series:
+    """A value's mean and range in bins of steps, which widen to keep their number down."""
+
+    def __init__(self) -> None:
+        self._width = 1
+        self._bins: dict[int, tuple[float, ...]] = {}
+
+    def add(self, step: int, value: float) -> None:
+        self._merge(step // self._width, 1, step, value, value, value)
+        while len(self._bins) > _MOST_POINTS:
+            narrow, self._bins, self._width = self._bins, {}, 2 * self._width
+            for place, contents in narrow.items():
+                self._merge(place // 2, *contents)
+
+    def _merge(
+        self, place: int, count: float, steps: float, total: float, low: float, high: float
+    ) -> None:
+        if old := self._bins.get(place):
+            count, steps, total = count + old[0], steps + old[1], total + old[2]
+            low, high = min(low, old[3]), max(high, old[4])
+        self._bins[place] = count, steps, total, low, high
+
+    def points(self) -> tuple[np.ndarray, ...]:
+        """Each bin's mean step, and its mean, least and greatest value."""
+        count, steps, total, low, high = np.array([self._bins[k] for k in sorted(self._bins)]).T
+        return steps / count, total / count, low, high
+
+
+class Consensus:
+    """The variance of the ranks' sketches, at all steps of a short run and some of a long one."""
+
+    def __init__(self) -> None:
+        self._stride = 1
+        # By step and size of the job: the ranks so far, their mean, and their squares about it.
+        self._moments: dict[tuple[int, int], tuple[int, Any, float]] = {}
+
+    def add(self, step: int, size: int, numbers: list[float]) -> None:
+        if self._keeps(step):
+            count, mean, squares = self._moments.get((step, size), (0, 0.0, 0.0))
+            offset = np.array(numbers, float) - mean
+            squares += offset @ offset * count / (count + 1)
+            self._moments[step, size] = count + 1, mean + offset / (count + 1), squares
+        if len(self._moments) > _MOST_POINTS:
+            self._stride *= 2
+            self._moments = {key: m for key, m in self._moments.items() if self._keeps(key[0])}
+
+    def _keeps(self, step: int) -> bool:
+        # Sketches come at regular steps, so the step's own remainder could keep all or none.
+        return zlib.crc32(b"%d" % step) % self._stride == 0
+
+    def distances(self) -> dict[int, float]:
+        """At each step for which every rank has a sketch."""
+        return {
+            step: math.sqrt(squares / size)
+            for (step, size), (count, _, squares) in sorted(self._moments.items())
+            if count == size
+        }
