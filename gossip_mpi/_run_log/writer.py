@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import logging
 import math
 import os
 import socket
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, SupportsFloat
 
@@ -31,7 +33,8 @@ _STEPS_PER_SKETCH = 10
 class RunLog:
     """Writes this rank's log into `directory`, for `gossip-mpi report`. It never communicates.
 
-    A log that is there already is continued.
+    A log that is there already is continued. If the disk is full, the log ends with one warning
+    and training goes on.
 
     Args:
         timeline: also write a trace of sends, waits and mixing, which opens in Perfetto.
@@ -60,10 +63,11 @@ class RunLog:
         self._optimizer, self._progress = optimizer, job.progress
         self._rank = job.first_number(job.rank)
         self._size = job.recovery.first_size
-        path = log_format.path(Path(directory), self._rank)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with contextlib.ExitStack() as stack:
-            self._file = stack.enter_context(path.open("ab", buffering=0))
+        self._path = path = log_format.path(Path(directory), self._rank)
+        self._closing: contextlib.ExitStack | None = None
+        with self._ending_on_a_fault(), contextlib.ExitStack() as stack:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._file = stack.enter_context(path.open("ab"))
             self._timeline = None
             if timeline:
                 self._timeline = Timeline(path.with_suffix(".trace.json"), self._rank)
@@ -87,7 +91,7 @@ class RunLog:
         Call it after `step()`, at the same steps on all ranks.
         """
         numbers = {name: _number(name, value) for name, value in values.items()}
-        if self._file.closed:
+        if self._closing is None:
             return
         step, taken = self._optimizer._steps, _all_steps()
         line: dict[str, Any] = {"step": step, "steps": taken - self._taken, "values": numbers}
@@ -98,19 +102,34 @@ class RunLog:
             now = time.monotonic()
             line |= self._meter.take(now - self._began)
         self._taken, self._began = taken, now
-        try:
+        with self._ending_on_a_fault():
             self._write(line)
             if self._timeline:
                 self._timeline.flush()
-        except OSError as error:
-            log.warning("%s ends here, and training goes on: %s", self._file.name, error)
-            with contextlib.suppress(OSError):
-                self.close()
 
     def close(self) -> None:
         """Stops logging. Lines that were recorded are safe without it."""
-        with self._progress.lock:
-            self._closing.close()
+        with self._ending_on_a_fault():
+            self._release()
+
+    def _release(self) -> None:
+        closing, self._closing = self._closing, None
+        if closing:
+            with self._progress.lock:
+                closing.close()
+
+    @contextlib.contextmanager
+    def _ending_on_a_fault(self) -> Iterator[None]:
+        started = self._closing is not None
+        try:
+            yield
+        except OSError as error:
+            # At the start, any other fault is a path that the user should hear of at once.
+            if not started and error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise
+            log.warning("%s ends here, and training goes on: %s", self._path, error)
+            with contextlib.suppress(OSError):
+                self._release()
 
     def __enter__(self) -> RunLog:
         return self
@@ -132,6 +151,7 @@ class RunLog:
 
     def _write(self, line: dict[str, Any]) -> None:
         self._file.write(json.dumps(line, separators=(",", ":")).encode() + b"\n")
+        self._file.flush()
 
 
 def _all_steps() -> int:

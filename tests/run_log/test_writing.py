@@ -85,16 +85,25 @@ def test_a_log_that_is_continued_after_a_crash(shared_path):
     assert (list(own.records())[-1]["values"], own.damaged_lines) == ({"loss": -1}, 1)
 
 
-def test_a_full_disk_ends_the_log_and_not_the_run(shared_path, caplog):
+@pytest.mark.parametrize("room", [0, 300, 1500])
+@pytest.mark.parametrize("timeline", [False, True])
+def test_a_full_disk_ends_the_log_and_not_the_run(shared_path, caplog, room, timeline):
     model = mlp()
     opt = ours("DSGD", model.parameters())
     train(model, opt, range(1))
-    with gm.RunLog(shared_path, opt) as log, disk_full_after(500, rank=1):
-        for step in range(3):
+    with disk_full_after(room, rank=1), gm.RunLog(shared_path, opt, timeline=timeline) as log:
+        for step in range(6):
             train(model, opt, [step])
             log.record()
     assert caplog.text.count("training goes on") == (gm.rank() == 1)
     assert not world().progress.meters
+
+
+def test_a_disk_that_fills_before_the_timeline_is_closed(shared_path, caplog):
+    log = gm.RunLog(shared_path, ours("DSGD", mlp().parameters()), timeline=True)
+    with disk_full_after(0, rank=1):
+        log.close()
+    assert caplog.text.count("training goes on") == (gm.rank() == 1)
 
 
 def test_the_timeline_has_properly_nested_spans_and_a_track_for_each_neighbor(shared_path):
