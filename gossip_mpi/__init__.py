@@ -9,6 +9,7 @@ from gossip_mpi.errors import GossipError
 if TYPE_CHECKING:
     from gossip_mpi import checkpoint, data, optim, topology
     from gossip_mpi._ops.averaging import averaged, consensus_distance
+    from gossip_mpi._ops.calls import Handle
     from gossip_mpi._ops.everyone import allgather, allreduce, barrier, broadcast
     from gossip_mpi._ops.neighbors import neighbor_allgather, neighbor_allreduce
     from gossip_mpi._ops.survival import on_loss
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "GossipError",
+    "Handle",
     "PushSum",
     "RunLog",
     "Window",
@@ -44,6 +46,7 @@ __all__ = [
     "topology",
 ]
 _HOMES = {
+    "Handle": "_ops.calls",
     "PushSum": "_ops.windows",
     "RunLog": "_run_log.writer",
     "Window": "_ops.windows",

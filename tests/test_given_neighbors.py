@@ -41,7 +41,7 @@ def test_any_matrix_at_every_call(check, local_size):
         expected = np.tensordot(matrix * factors, means, 1)[gm.rank() // local_size]
         pending.append((gm.neighbor_allreduce(x[gm.rank()], neighbors, **options), expected))
     for handle, expected in reversed(pending):
-        np.testing.assert_allclose(handle.wait(), expected, atol=1e-12)
+        np.testing.assert_allclose(handle.wait(), expected, atol=1e-12, rtol=0)
 
 
 @pytest.mark.ranks(8)

@@ -55,7 +55,7 @@ def test_every_topology(name):
     for step in range(3):
         row = gm.topology.get(name, gm.size()).matrix(step)[gm.rank()]
         mixed = gm.neighbor_allreduce(np.eye(gm.size())[gm.rank()], name, step)
-        np.testing.assert_allclose(mixed, row, atol=1e-15)
+        np.testing.assert_allclose(mixed, row, atol=1e-15, rtol=0)
         sources = [peer for peer in np.flatnonzero(row) if peer != gm.rank()]
         gathered = gm.neighbor_allgather(torch.full((gm.rank(), 2), gm.rank()), name, step)
         assert [part.tolist() for part in gathered] == [[[peer] * 2] * peer for peer in sources]
@@ -181,3 +181,24 @@ def test_a_tensor_past_2_gib():
     mixed = gm.neighbor_allreduce(x, "ring")
     del x
     assert torch.equal(mixed.amin(0), pattern + 1) and torch.equal(mixed.amax(0), pattern + 1)
+
+
+@pytest.mark.parametrize("name", [f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)])
+def test_integers_are_exact_up_to_their_limits_and_refused_beyond(name):
+    size, limits = gm.size(), np.iinfo(name)
+    # Each column's sum is at a limit, or passes one on the way and comes back.
+    rows = [[limits.max - size + 1, limits.min, limits.max]] + [[1, 0, 0]] * (size - 1)
+    if limits.min and size > 2:
+        rows[1:3] = [1, 0, -limits.max], [1, 0, limits.max]
+    mine = np.array(rows[gm.rank()], name)
+    for op, reduce in {"sum": sum, "min": min, "max": max}.items():
+        expected = [reduce(column) for column in zip(*rows, strict=True)]
+        for x in (mine, torch.from_numpy(mine), mine[:0]):
+            result = gm.allreduce(x, op=op)
+            assert (result.dtype, result.tolist()) == (x.dtype, expected[: len(x)])
+        assert gm.allreduce(mine[0], op=op) == expected[0]
+    assert gm.allreduce(mine, op="mean")[0] == pytest.approx(limits.max / size, rel=1e-15, abs=0)
+    assert [part.tolist() for part in gm.allgather(mine)] == rows
+    for limit in filter(None, (limits.min, limits.max)) if size > 1 else ():
+        with pytest.raises(OverflowError, match=f"does not fit {name}"):
+            gm.allreduce(np.array([0, limit], name), op="sum")

@@ -2,6 +2,7 @@
 
 import random
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -100,7 +101,7 @@ def test_push_sum_keeps_its_mass_and_finds_the_mean():
         average.drain()
         assert sum(gather(average.weight)) == pytest.approx(gm.size(), abs=1e-13)
         assert sum(gather(average.mass[0, 0].item())) == pytest.approx(gm.size() * mean, abs=1e-13)
-    np.testing.assert_allclose(average.value, mean, atol=0.01)
+    np.testing.assert_allclose(average.value, mean, atol=0.01, rtol=0)
     average.free()
 
 
@@ -154,3 +155,30 @@ def test_mistakes():
     x.grad = torch.full_like(x, torch.nan)
     with pytest.raises(gm.GossipError, match=f"rank {gm.rank()} has parameters that are not"):
         opt.step()
+
+
+@pytest.mark.parametrize("kind", [gm.Window, gm.PushSum])
+def test_the_memory_of_one_that_all_ranks_have_dropped_returns(kind):
+    held = kind(own(), "ring")
+    memory = weakref.ref(held.tensor if kind is gm.Window else held.mass)
+    held.put(async_op=True) if kind is gm.Window else gm.barrier()
+    del held
+    deadline = time.monotonic() + 20
+    while gm.allreduce(memory() is not None, op="max"):
+        assert time.monotonic() < deadline
+
+
+@pytest.mark.ranks(3)
+def test_a_rank_that_has_dropped_its_window_still_answers():
+    window = gm.Window(own(), "ring")
+    if gm.rank() == 0:
+        time.sleep(0.3)
+        window.get()
+        assert window.update(0, {1: 1, 2: 1}).unique().tolist() == [5]
+    del window
+    gm.barrier()
+
+
+def test_a_dtype_without_arithmetic_is_refused():
+    with pytest.raises(TypeError, match="uint16"):
+        gm.Window(own(torch.uint16), "ring")

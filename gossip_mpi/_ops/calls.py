@@ -6,7 +6,7 @@ import functools
 import hashlib
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 
@@ -22,24 +22,25 @@ _MOST_NAMED_LANES = 1 << 26
 call_name: ContextVar[str | None] = ContextVar("call_name", default=None)
 
 
-class Handle:
-    """An operation in flight."""
+T = TypeVar("T", covariant=True)
 
-    def __init__(self, task: Task, activity: Activity, convert: Callable[[Any], Any]) -> None:
-        self._task = task
-        self._activity = activity
-        self._convert = convert
+
+class Handle(Generic[T]):
+    """An operation in flight, as `async_op=True` returns it. Its methods are one rank's alone."""
+
+    def __init__(self, tasks: list[Task], activity: Activity, result: Callable[[], T]) -> None:
+        self._tasks, self._activity, self._result = tasks, activity, result
 
     def done(self) -> bool:
         """Whether `wait` would end at once."""
         runtime.world().poll()
         runtime.world().recovery.heal()
-        return self._task.done or self._task.channel.closed is not None
+        return all(task.done or task.channel.closed for task in self._tasks)
 
-    def wait(self) -> Any:
+    def wait(self) -> T:
         """Returns the result, once it is there."""
-        self._task.channel.world.wait([self._task], self._activity)
-        return self._convert(self._task.result)
+        runtime.world().wait(self._tasks, self._activity)
+        return self._result()
 
 
 class Calls:
@@ -59,14 +60,16 @@ class Calls:
         convert: Callable[[Any], Any] = lambda result: result,
         name: str | None = None,
         alone: Callable[[], Any] | None = None,
-    ) -> Handle:
+    ) -> Handle[Any]:
         """`alone` gives the result of a call between neighbors that a loss has undone."""
         number, self._count = self._count, self._count + 1
         tag = (number if name is None else _digest(name)) % self._lanes
         begin = functools.partial(steps, Link(self.channel, tag), number)
         if self._ledger:
-            return Handle(self._ledger.spawn(number, tag, begin, alone), activity, convert)
-        return Handle(self.channel.spawn(begin(), tag), activity, convert)
+            task = self._ledger.spawn(number, tag, begin, alone)
+        else:
+            task = self.channel.spawn(begin(), tag)
+        return Handle([task], activity, lambda: convert(task.result))
 
 
 @functools.cache
@@ -93,6 +96,8 @@ def call(
 ) -> Any:
     """Runs `steps(link, header)`, where the header is what the ranks must agree on."""
     name = call_name.get()
+    if not runtime.world().thread:
+        runtime.world().poll()  # Nothing else would free what has been dropped.
 
     def headed(link: Link, number: int) -> Steps:
         label = number if name is None else repr(name)

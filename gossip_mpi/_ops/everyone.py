@@ -4,26 +4,47 @@ from __future__ import annotations
 
 import json
 import operator
-from typing import Any
+from typing import Any, Literal, overload
 
 import numpy as np
 import torch
 
 from gossip_mpi._job import runtime
-from gossip_mpi._ops import collectives
-from gossip_mpi._ops.calls import call
-from gossip_mpi._ops.operands import operand_of
+from gossip_mpi._ops import collectives, integers
+from gossip_mpi._ops.calls import Handle, call
+from gossip_mpi._ops.operands import Inexact, Value, operand_of
 from gossip_mpi._transport.channel import Link, Steps
 from gossip_mpi.errors import GossipError
 
+ExactOp = Literal["sum", "min", "max"]
 
+
+@overload
+def barrier(*, async_op: Literal[False] = ...) -> None: ...
+@overload
+def barrier(*, async_op: Literal[True]) -> Handle[None]: ...
+@overload
+def barrier(*, async_op: bool) -> Handle[None] | None: ...
 def barrier(*, async_op: bool = False) -> Any:
     """Returns once every rank has called it."""
     return call("barrier", collectives.agree, lambda _: None, async_op)
 
 
+@overload
+def allreduce(x: Value, *, op: ExactOp, async_op: Literal[False] = ...) -> Value: ...
+@overload
+def allreduce(x: Value, *, op: ExactOp, async_op: Literal[True]) -> Handle[Value]: ...
+@overload
+def allreduce(x: Inexact, *, op: str, async_op: Literal[False] = ...) -> Inexact: ...
+@overload
+def allreduce(x: Inexact, *, op: str, async_op: Literal[True]) -> Handle[Inexact]: ...
+@overload
+def allreduce(x: Inexact, *, op: str, async_op: bool) -> Inexact | Handle[Inexact]: ...
 def allreduce(x: Any, *, op: str, async_op: bool = False) -> Any:
-    """The "sum", "mean", "min" or "max" of x over all ranks, with the same bits on each."""
+    """The "sum", "mean", "min" or "max" of x over all ranks, with the same bits on each.
+
+    Every rank calls it. A sum of integers that their dtype cannot hold raises `OverflowError`.
+    """
     return reduce_for(f"allreduce(op={op!r})", x, op, async_op)
 
 
@@ -34,18 +55,25 @@ def reduce_for(what: str, x: Any, op: str, async_op: bool = False) -> Any:
     host = operand.as_float().host if op == "mean" else operand.host
     if op == "sum" and host.dtype == torch.bool:
         host = host.long()
+    host, decode = integers.encode(host, op)
     # An op that torch lacks for this dtype fails here, on every rank, and not in mid-exchange.
     collectives.REDUCTIONS[op](host.new_zeros(1), host.new_zeros(1))
 
     def steps(link: Link, header: str) -> Steps:
         yield from collectives.agree(link, header)
-        return (yield from collectives.allreduce(link, host.view(-1), op)).view(host.shape)
+        return decode((yield from collectives.allreduce(link, host.view(-1), op)).view(host.shape))
 
     return call(what, steps, operand.restore, async_op, operand.describe())
 
 
+@overload
+def broadcast(x: Value, root: int = ..., *, async_op: Literal[False] = ...) -> Value: ...
+@overload
+def broadcast(x: Value, root: int = ..., *, async_op: Literal[True]) -> Handle[Value]: ...
+@overload
+def broadcast(x: Value, root: int = ..., *, async_op: bool) -> Value | Handle[Value]: ...
 def broadcast(x: Any, root: int = 0, *, async_op: bool = False) -> Any:
-    """The root's x. The other ranks pass any value of the same shape and dtype."""
+    """The root's x. Every rank calls it, the others with any value of that shape and dtype."""
     return broadcast_for(f"broadcast(root={root})", x, root, async_op)
 
 
@@ -70,8 +98,14 @@ def broadcast_for(what: str, x: Any, root: int, async_op: bool = False) -> Any:
     return call(what, steps, operand.restore, async_op, operand.describe())
 
 
+@overload
+def allgather(x: Value, *, async_op: Literal[False] = ...) -> list[Value]: ...
+@overload
+def allgather(x: Value, *, async_op: Literal[True]) -> Handle[list[Value]]: ...
+@overload
+def allgather(x: Value, *, async_op: bool) -> list[Value] | Handle[list[Value]]: ...
 def allgather(x: Any, *, async_op: bool = False) -> Any:
-    """Every rank's x, as a list in rank order. First dimensions may differ."""
+    """Every rank's x, as a list in rank order. Every rank calls it. First dimensions may differ."""
     return _allgather_for("allgather", x, async_op)
 
 

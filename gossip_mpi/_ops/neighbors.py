@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
 
 from gossip_mpi._job import runtime
 from gossip_mpi._ops import collectives, edges
-from gossip_mpi._ops.calls import call
-from gossip_mpi._ops.operands import operand_of
+from gossip_mpi._ops.calls import Handle, call
+from gossip_mpi._ops.operands import Inexact, Value, operand_of
 from gossip_mpi._transport.channel import Link, Steps
 from gossip_mpi.topology import Neighbors, Topology
 from gossip_mpi.topology._base import whole_number
@@ -24,6 +24,21 @@ Graph = Topology | str | Neighbors
 _MIX_NUMBERS = 1 << 20
 
 
+@overload
+def neighbor_allreduce(
+    tensor: Inexact, topology: Graph, step: int | None = ...,
+    *, local_size: int = ..., check: bool = ..., async_op: Literal[False] = ...,
+) -> Inexact: ...  # fmt: skip
+@overload
+def neighbor_allreduce(
+    tensor: Inexact, topology: Graph, step: int | None = ...,
+    *, local_size: int = ..., check: bool = ..., async_op: Literal[True],
+) -> Handle[Inexact]: ...  # fmt: skip
+@overload
+def neighbor_allreduce(
+    tensor: Inexact, topology: Graph, step: int | None = ...,
+    *, local_size: int = ..., check: bool = ..., async_op: bool,
+) -> Inexact | Handle[Inexact]: ...  # fmt: skip
 def neighbor_allreduce(
     tensor: Any,
     topology: Graph,
@@ -35,7 +50,8 @@ def neighbor_allreduce(
 ) -> Any:
     """(Wx)_i: the weighted average of this rank's and its neighbors' values.
 
-    A time-varying topology needs `step`. Integers give float64.
+    Every rank calls it, and waits only for its neighbors. A time-varying topology needs `step`.
+    Integers give float64.
 
     Args:
         topology: a graph, or this rank's `Neighbors` for this call alone.
@@ -85,6 +101,19 @@ def neighbor_allreduce(
     return call("neighbor_allreduce", steps, operand.restore, async_op, detail, cure, host.clone)
 
 
+@overload
+def neighbor_allgather(
+    x: Value, topology: Graph, step: int | None = ...,
+    *, check: bool = ..., async_op: Literal[False] = ...,
+) -> list[Value]: ...  # fmt: skip
+@overload
+def neighbor_allgather(
+    x: Value, topology: Graph, step: int | None = ..., *, check: bool = ..., async_op: Literal[True]
+) -> Handle[list[Value]]: ...
+@overload
+def neighbor_allgather(
+    x: Value, topology: Graph, step: int | None = ..., *, check: bool = ..., async_op: bool
+) -> list[Value] | Handle[list[Value]]: ...
 def neighbor_allgather(
     x: Any,
     topology: Graph,
@@ -95,7 +124,8 @@ def neighbor_allgather(
 ) -> Any:
     """The x of each rank that sends to this one, in rank order. First dimensions may differ.
 
-    `topology` and `check` are as for `neighbor_allreduce`, but weights do not count.
+    Every rank calls it. `topology` and `check` are as for `neighbor_allreduce`, but weights do
+    not count.
     """
     operand = operand_of(x, copy=async_op)
     topology = (

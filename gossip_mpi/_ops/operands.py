@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+
+# What operations take, and give back in kind. An average of an `int` is a `float`.
+Value = TypeVar("Value", Tensor, NDArray[Any], int, float, complex, np.generic)
+Inexact = TypeVar("Inexact", Tensor, NDArray[Any], float, complex, np.generic)
 
 
 class Operand(NamedTuple):

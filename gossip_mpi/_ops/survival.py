@@ -20,6 +20,7 @@ def on_loss(callback: Callable[[list[int]], object]) -> None:
 
     `lost` has the numbers that the dead ranks began with, and `gm.rank()` and `gm.size()` are
     already the new ones. It runs inside one of the library's calls, and must not communicate.
+    A rank may register one alone.
     """
     if not callable(callback):
         raise TypeError(f"on_loss got {callback!r}; give a function of the list of lost ranks")

@@ -17,13 +17,18 @@ from gossip_mpi.bluefog._handles import blocking, start
 Weights = dict[int, float]
 
 
+class _Window(gm.Window):
+    # In BlueFog an inbox's associated p starts at 0, even where its tensor starts as a copy.
+    _weight_of_a_copy = 0.0
+
+
 def win_create(tensor: Tensor, name: str, zero_init: bool = False) -> bool:
     """Every rank calls it. Inboxes start as copies of this rank's tensor, or as zero."""
     job = _job.job()
     averaging.check_same([("the name", repr(name))], "win_create")
     if name in job.windows:
         raise ValueError(f"a window named {name!r} exists already; free it first")
-    job.windows[name] = gm.Window(tensor, job.neighbors, zero=zero_init)
+    job.windows[name] = _Window(tensor, job.neighbors, zero=zero_init)
     return True
 
 

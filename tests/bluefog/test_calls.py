@@ -100,5 +100,9 @@ def test_windows(bf):
     bf.win_accumulate(ones, "ones", 0.25, {ahead: value})
     bf.barrier()
     assert bf.win_update_then_collect("ones") == bf.win_associated_p("ones") == 1.25 + behind
+    bf.win_create(copied := torch.ones(1), "copied")
+    bf.win_accumulate(copied, "copied", 0.5, {})
+    bf.win_update_then_collect("copied")
+    assert bf.win_associated_p("copied") == 0.5 and bf.win_free("copied")
     assert bf.get_current_created_window_names() == ["ones", "x"]
     assert bf.win_free() and bf.set_topology()

@@ -74,9 +74,9 @@ def test_every_rule_finds_the_exact_optimum_of_the_survivors(tmp_path):
     average.drain()
     assert lost == [([0], 3)] and gm.rank() == me - 1
     for x in xs[:3]:
-        np.testing.assert_allclose(x.detach(), 2, atol=1e-6)
+        np.testing.assert_allclose(x.detach(), 2, atol=1e-6, rtol=0)
     for x, error in zip(xs[3:], (0.2, 1e-6, 1e-6)):
-        np.testing.assert_allclose(gm.allreduce(x.detach(), op="mean"), 2, atol=error)
+        np.testing.assert_allclose(gm.allreduce(x.detach(), op="mean"), 2, atol=error, rtol=0)
     assert abs(gm.allreduce(mixed, op="mean") - 2) < 1e-12
     assert abs(gm.allreduce(average.weight, op="sum") - 3) < 1e-12
     assert np.ptp(gm.allgather(average.value.item())) < 1e-6

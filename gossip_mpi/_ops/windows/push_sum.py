@@ -68,8 +68,8 @@ class PushSum:
     def step(self) -> None:
         """Takes in what has come, and splits all evenly between this rank and its destinations.
 
-        A destination that has not yet taken in its last share is left out, so a slow or silent
-        rank neither piles up messages nor drains the others of their weight.
+        Each rank calls it at its own speed. A destination that has not yet taken in its last
+        share is left out, so a slow rank neither piles up messages nor drains the others.
         """
         self._window.collect()
         graph = runtime.world().recovery.topology(self._topology)
@@ -82,7 +82,7 @@ class PushSum:
             self._sent |= {peer: self._window._last[peer] for peer in ready}
 
     def drain(self) -> None:
-        """Waits for all ranks, and until nothing is on its way."""
+        """Waits until nothing is on its way. Every rank calls it."""
         # To take shares while others still step, and send none, would drain them.
         everyone.reduce_for("PushSum.drain()", 0, "max")
         collect = self._window.collect
@@ -90,6 +90,7 @@ class PushSum:
         work_until_all("PushSum.drain()", collect)
 
     def free(self) -> None:
+        """Drains, and ends the averaging. Every rank calls it."""
         self.drain()
         self._window.free()
 
@@ -97,7 +98,7 @@ class PushSum:
 def work_until_all(what: str, work: Callable[[], object]) -> None:
     """Does `work` over and over, until every rank has come here."""
     arrived = everyone.reduce_for(what, 0, "max", async_op=True)
-    runtime.world().wait([arrived._task], arrived._activity, _paced(work))
+    runtime.world().wait(arrived._tasks, arrived._activity, _paced(work))
 
 
 def _paced(work: Callable[[], object]) -> Callable[[], None]:

@@ -10,7 +10,7 @@ import array
 import enum
 import math
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -29,6 +29,8 @@ class Kind(enum.IntEnum):
     PUT, ACCUMULATE, GET, LOCK, UNLOCK = range(5)
     # An ACCUMULATE that is answered only once the inbox has been emptied.
     HAND_OVER = 5
+    # A rank's last request, once it has dropped its window. It gets no answer.
+    GOODBYE = 6
 
 
 _WRITES = Kind.PUT, Kind.ACCUMULATE, Kind.HAND_OVER
@@ -59,8 +61,16 @@ class Inbox:
 
 
 class Server:
-    def __init__(self, tensor: Tensor, inboxes: dict[int, Inbox], readers: Iterable[int]) -> None:
-        self.tensor, self.weight = tensor, 1.0
+    """It answers for as long as any peer has its window, and lives as long as its tasks do."""
+
+    def __init__(
+        self,
+        tensor: Tensor,
+        inboxes: dict[int, Inbox],
+        readers: Iterable[int],
+        window: Callable[[], object | None],
+    ) -> None:
+        self.tensor, self.weight, self._window = tensor, 1.0, window
         self.world = runtime.world()
         self.channel = self.world.open_channel(3)
         self.channel.served = self.channel.lasts = True
@@ -75,6 +85,21 @@ class Server:
         self.peers = {self.world.rank, *inboxes, *readers, *everyone}
         for peer in self.peers:
             self.channel.spawn_in(("from", peer), self._guarded(self._listen(peer)))
+        self.channel.spawn(self._say_goodbye(), _REQUEST, gate=self)
+
+    def query(self) -> bool:
+        """Whether the window has been dropped, which opens the gate of `_say_goodbye`."""
+        return self._window() is None
+
+    def _say_goodbye(self) -> Steps:
+        def after_earlier_requests(peer: int) -> Steps:
+            yield [self.channel.send(array.array("d", Request(Kind.GOODBYE)), peer, _REQUEST)]
+
+        # Only the window could start this server again after a loss.
+        self.channel.lasts = False
+        for peer in self.peers:
+            self.channel.spawn_in(("to", peer), after_earlier_requests(peer))
+        yield []
 
     def ask(self, peer: int, request: Request, data: Tensor | None = None) -> Steps:
         """Returns, once the peer has carried it out, its weight and for a GET its tensor."""
@@ -101,6 +126,8 @@ class Server:
             fields = array.array("d", [0] * len(Request._fields))
             yield [self.channel.receive(fields, peer, _REQUEST)]
             request = Request(Kind(int(fields[0])), bool(fields[1]), fields[2])
+            if request.kind == Kind.GOODBYE:
+                return
             data = self._buffer() if request.kind in _WRITES else None
             if data is not None:
                 yield [self.channel.receive(data, peer, _DATA)]

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import math
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Literal, overload
 
 import torch
 from torch import Tensor
 
 from gossip_mpi._job import runtime
-from gossip_mpi._ops import averaging, collectives, edges, everyone, survival
+from gossip_mpi._ops import averaging, collectives, edges, everyone, integers, survival
+from gossip_mpi._ops.calls import Handle
 from gossip_mpi._ops.windows.server import Inbox, Kind, Request, Server, host_copy
 from gossip_mpi._transport.channel import Activity, Steps, Task
 from gossip_mpi.topology import Neighbors, Topology
@@ -20,26 +23,11 @@ Weights = Mapping[int, float] | Iterable[int] | None
 _CURE = "A rank that holds a window's lock must not wait for one that needs it."
 
 
-class Pending:
-    """Requests in flight."""
-
-    def __init__(self, tasks: list[Task], what: str) -> None:
-        self._tasks, self._activity = tasks, Activity(what, _CURE)
-
-    def done(self) -> bool:
-        """Whether `wait` would end at once."""
-        runtime.world().poll()
-        runtime.world().recovery.heal()
-        return all(task.done or task.channel.closed for task in self._tasks)
-
-    def wait(self) -> None:
-        runtime.world().wait(self._tasks, self._activity)
-
-
 class Window:
     """Lets neighbors write to this rank and read from it while it computes.
 
     Every rank builds and frees it; all other calls are one rank's alone. Each is atomic.
+    Without `free`, its memory returns soon after all ranks that can reach it have dropped it.
 
     Args:
         tensor: used in place, with the same shape and dtype on all ranks.
@@ -47,13 +35,16 @@ class Window:
         zero: inboxes start at zero, and not as copies of this rank's tensor.
     """
 
+    _weight_of_a_copy = 1.0
+
     def __init__(
         self, tensor: Tensor, topology: Topology | str | Neighbors, *, zero: bool = False
     ) -> None:
         if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
             raise TypeError(f"a window got a {type(tensor).__name__}; give a dense torch tensor")
+        if tensor.dtype in integers.STORAGE_ONLY:
+            raise TypeError(f"torch cannot add {tensor.dtype}; give a window int64 or floats")
         self._tensor, self._topology, self._zero = tensor, topology, zero
-        self._atomic = runtime.world().progress.lock
         self._last: dict[int, Task] = {}
         self._open: list[Task] = []
         self._held: set[int] = set()
@@ -71,13 +62,14 @@ class Window:
         if isinstance(self._topology, Neighbors):
             edges.check_given(self._neighbors, "building a window")
         self._server: Server = Server(
-            self._tensor, self._new_inboxes(), self._neighbors.destinations
+            self._tensor, self._new_inboxes(), self._neighbors.destinations, weakref.ref(self)
         )
 
     def _new_inboxes(self) -> dict[int, Inbox]:
         # No inbox is ever changed in place, so they can share their first value.
         first = None if self._zero else host_copy(self._tensor)
-        return {peer: Inbox(first, float(not self._zero)) for peer in self._neighbors.sources}
+        weight = 0.0 if self._zero else self._weight_of_a_copy
+        return {peer: Inbox(first, weight) for peer in self._neighbors.sources}
 
     def _restart(self) -> None:
         """What was in flight or in an inbox is lost, and locks are free."""
@@ -103,9 +95,23 @@ class Window:
 
     def unread(self) -> dict[int, int]:
         """For each in-neighbor, the writes to its inbox since `update` last used it."""
-        self._server.world.poll()
+        runtime.world().poll()
         return {peer: inbox.writes for peer, inbox in self._server.inboxes.items()}
 
+    @overload
+    def put(
+        self, weights: Weights = ...,
+        *, keep: float = ..., exclusive: bool = ..., async_op: Literal[False] = ...,
+    ) -> None: ...  # fmt: skip
+    @overload
+    def put(
+        self, weights: Weights = ...,
+        *, keep: float = ..., exclusive: bool = ..., async_op: Literal[True],
+    ) -> Handle[None]: ...  # fmt: skip
+    @overload
+    def put(
+        self, weights: Weights = ..., *, keep: float = ..., exclusive: bool = ..., async_op: bool
+    ) -> Handle[None] | None: ...
     def put(
         self,
         weights: Weights = None,
@@ -113,7 +119,7 @@ class Window:
         keep: float = 1,
         exclusive: bool = False,
         async_op: bool = False,
-    ) -> Pending | None:
+    ) -> Handle[None] | None:
         """Overwrites this rank's inbox at each destination with weight × tensor.
 
         Args:
@@ -123,6 +129,20 @@ class Window:
         """
         return _finish(self._send(Kind.PUT, self._tensor, weights, keep, exclusive), async_op)
 
+    @overload
+    def accumulate(
+        self, weights: Weights = ...,
+        *, keep: float = ..., exclusive: bool = ..., async_op: Literal[False] = ...,
+    ) -> None: ...  # fmt: skip
+    @overload
+    def accumulate(
+        self, weights: Weights = ...,
+        *, keep: float = ..., exclusive: bool = ..., async_op: Literal[True],
+    ) -> Handle[None]: ...  # fmt: skip
+    @overload
+    def accumulate(
+        self, weights: Weights = ..., *, keep: float = ..., exclusive: bool = ..., async_op: bool
+    ) -> Handle[None] | None: ...
     def accumulate(
         self,
         weights: Weights = None,
@@ -130,14 +150,26 @@ class Window:
         keep: float = 1,
         exclusive: bool = False,
         async_op: bool = False,
-    ) -> Pending | None:
+    ) -> Handle[None] | None:
         """As `put`, but adds to the inboxes."""
         pending = self._send(Kind.ACCUMULATE, self._tensor, weights, keep, exclusive)
         return _finish(pending, async_op)
 
+    @overload
+    def get(
+        self, weights: Weights = ..., *, exclusive: bool = ..., async_op: Literal[False] = ...
+    ) -> None: ...
+    @overload
+    def get(
+        self, weights: Weights = ..., *, exclusive: bool = ..., async_op: Literal[True]
+    ) -> Handle[None]: ...
+    @overload
+    def get(
+        self, weights: Weights = ..., *, exclusive: bool = ..., async_op: bool
+    ) -> Handle[None] | None: ...
     def get(
         self, weights: Weights = None, *, exclusive: bool = False, async_op: bool = False
-    ) -> Pending | None:
+    ) -> Handle[None] | None:
         """Overwrites this rank's inboxes with weight × the in-neighbors' tensors."""
         server, weighs = self._server, self._weighs
 
@@ -149,7 +181,7 @@ class Window:
 
         factors = self._among(weights, "in")
         tasks = [self._spawn(peer, fetch(peer, factor)) for peer, factor in factors.items()]
-        return _finish(Pending(tasks, "a window's get"), async_op)
+        return _finish(_handle(tasks, "a window's get"), async_op)
 
     def update(
         self,
@@ -165,15 +197,15 @@ class Window:
             reset: zeroes the inboxes that it used.
             in_place: makes the result this rank's tensor.
         """
-        self._server.world.poll()
+        runtime.world().poll()
         if self_weight is None:
-            self._server.world.recovery.heal()
+            runtime.world().recovery.heal()
         if (self_weight is None) != (weights is None):
             raise ValueError("give both the rank's own weight and its neighbors', or neither")
         if self_weight is None:
             self_weight, weights, _ = self._neighbors
         server, factors = self._server, self._among(weights, "in", self_weight)
-        with self._atomic, torch.no_grad():
+        with runtime.world().progress.lock, torch.no_grad():
             server.channel.check()
             used = [(factor, server.inboxes[peer]) for peer, factor in factors.items()]
             terms = [(factor, inbox.tensor) for factor, inbox in used if inbox.tensor is not None]
@@ -190,7 +222,7 @@ class Window:
 
     def collect(self) -> Tensor:
         """Moves all that the inboxes hold into the tensor."""
-        self._server.world.recovery.heal()
+        runtime.world().recovery.heal()
         return self.update(1, list(self._neighbors.sources), reset=True)
 
     @contextlib.contextmanager
@@ -209,18 +241,18 @@ class Window:
 
     def free(self) -> None:
         """Ends the window once all ranks' requests are done. Every rank calls it."""
-        Pending(list(self._last.values()), "freeing a window").wait()
+        _handle(list(self._last.values()), "freeing a window").wait()
         everyone.reduce_for("freeing a window", 0, "max")
         self._server.channel.close("the window has been freed")
         self._server.inboxes.clear()
 
     def _send(
         self, kind: Kind, tensor: Tensor, weights: Weights, keep: float, exclusive: bool
-    ) -> Pending:
+    ) -> Handle[None]:
         if (given := averaging.describe(tensor)) != (own := averaging.describe(self._tensor)):
             raise ValueError(f"the tensor is {given}, but the window holds {own}")
         server, factors = self._server, self._among(weights, "out", keep)
-        with self._atomic:
+        with runtime.world().progress.lock:
             server.channel.check()
             copies = {factor: host_copy(tensor, factor) for factor in set(factors.values())}
             weight = server.weight if self._weighs else math.nan
@@ -231,7 +263,7 @@ class Window:
         for peer, factor in factors.items():
             request = Request(kind, exclusive, factor * weight)
             tasks.append(self._spawn(peer, server.ask(peer, request, copies[factor])))
-        return Pending(tasks, f"a window's {kind.name.lower()}")
+        return _handle(tasks, f"a window's {kind.name.lower()}")
 
     def _unlock(self, peer: int) -> None:
         if peer in self._held:
@@ -241,7 +273,7 @@ class Window:
     def _ask(self, peer: int, kind: Kind) -> None:
         request = Request(kind, exclusive=True)
         task = self._spawn(peer, self._server.ask(peer, request))
-        Pending([task], f"a window's {kind.name.lower()}").wait()
+        _handle([task], f"a window's {kind.name.lower()}").wait()
 
     def _spawn(self, peer: int, steps: Steps) -> Task:
         self._last[peer] = self._server.channel.spawn_in(("to", peer), steps)
@@ -262,7 +294,11 @@ class Window:
         return factors
 
 
-def _finish(pending: Pending, async_op: bool) -> Pending | None:
+def _handle(tasks: list[Task], what: str) -> Handle[None]:
+    return Handle(tasks, Activity(what, _CURE), lambda: None)
+
+
+def _finish(pending: Handle[None], async_op: bool) -> Handle[None] | None:
     if async_op:
         return pending
     pending.wait()
