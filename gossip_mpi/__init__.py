@@ -8,9 +8,9 @@ from gossip_mpi.errors import GossipError
 
 if TYPE_CHECKING:
     from gossip_mpi import checkpoint, data, optim, topology
-    from gossip_mpi._ops.averaging import averaged, consensus_distance
     from gossip_mpi._ops.calls import Handle
     from gossip_mpi._ops.everyone import allgather, allreduce, barrier, broadcast
+    from gossip_mpi._ops.models import averaged, consensus_distance
     from gossip_mpi._ops.neighbors import neighbor_allgather, neighbor_allreduce
     from gossip_mpi._ops.survival import on_loss
     from gossip_mpi._ops.windows import PushSum, Window
@@ -50,8 +50,8 @@ _HOMES = {
     "PushSum": "_ops.windows",
     "RunLog": "_run_log.writer",
     "Window": "_ops.windows",
-    "averaged": "_ops.averaging",
-    "consensus_distance": "_ops.averaging",
+    "averaged": "_ops.models",
+    "consensus_distance": "_ops.models",
     "neighbor_allgather": "_ops.neighbors",
     "neighbor_allreduce": "_ops.neighbors",
     "on_loss": "_ops.survival",

@@ -1,14 +1,14 @@
-"""The network's mean model, and how far the agents are from it."""
+"""Comparing, averaging and broadcasting many tensors over all ranks. Every rank calls each."""
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
-import math
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from gossip_mpi._job import runtime
 from gossip_mpi._job.ending import uneven_steps
@@ -18,50 +18,10 @@ from gossip_mpi.errors import GossipError
 
 # Tensors travel packed, in batches of about this many bytes.
 _BATCH_BYTES = 1 << 25
-
-
-@contextlib.contextmanager
-def averaged(model: nn.Module) -> Iterator[nn.Module]:
-    """Inside the block `model` is the mean of all agents' models, buffers included.
-
-    Every rank must enter the block; what they do inside may differ. Leaving it, by an exception
-    too, puts this agent's own values back bit for bit.
-    """
-    tensors, means = _averaged(model)
-    own = [tensor.detach().to("cpu", copy=True) for tensor in tensors]
-    # A forward pass may replace a buffer instead of writing into it.
-    buffers = [(module, dict(module._buffers)) for module in model.modules()]
-    try:
-        _assign(tensors, means)
-        del means
-        yield model
-    finally:
-        _assign(tensors, own)
-        for module, before in buffers:
-            module._buffers.update(before)
-
-
-@atomic
-def _averaged(model: nn.Module) -> tuple[list[Tensor], list[Tensor]]:
-    what = "gm.averaged"
-    check_same_steps(what)
-    # A sparse buffer is this agent's data, such as its graph, and no statistic.
-    tensors = [t for t in (*model.parameters(), *model.buffers()) if t.layout == torch.strided]
-    means = mean_over_ranks(tensors, what)
-    _pool_variances(model, dict(zip(tensors, means, strict=True)), what)
-    return tensors, means
-
-
-@atomic
-def consensus_distance(model: nn.Module) -> float:
-    """The root of the mean over agents of ‖x_i − x̄‖², over all parameters. Every rank calls it."""
-    what = "gm.consensus_distance"
-    check_same_steps(what)
-    squares = 0.0
-    for batch in _batches(list(model.parameters()), what):
-        own = _packed(batch).to(torch.promote_types(batch[0].dtype, torch.float64))
-        squares += (own - everyone.reduce_for(what, own, "mean")).abs().square().sum().item()
-    return math.sqrt(everyone.reduce_for(what, squares, "mean"))
+_WITHOUT_VALUES = {
+    "lazy": "run one batch through the model first",
+    "on the meta device": "load its weights, or call to_empty() and initialize them",
+}
 
 
 def check_same_steps(what: str) -> None:
@@ -72,43 +32,44 @@ def check_same_steps(what: str) -> None:
         raise GossipError(f"in {what}, {uneven_steps(-negated_fewest, most)}")
 
 
-def mean_over_ranks(tensors: Sequence[Tensor], what: str) -> list[Tensor]:
-    """Host tensors with each one's mean. Integers are rounded; what all agree on stays exact."""
-    means: dict[Tensor, Tensor] = {}
-    for batch in _batches(tensors, what):
-        own = _packed(batch)
-        # Averaging the differences from rank 0 keeps equal values, infinite ones too, as they are.
-        base = everyone.broadcast_for(what, own, 0)
+def differing(tensors: Sequence[Tensor], what: str) -> list[Tensor]:
+    """Those whose bits are not the same on all ranks. Only a digest of each is sent."""
+    if runtime.size() == 1:
+        return []
+    raw = (packed([tensor]).view(torch.uint8).numpy().data for tensor in tensors)
+    return list(itertools.compress(tensors, _differ([*map(_digest, raw)], what)))
+
+
+def means(tensors: Sequence[Tensor], what: str) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each tensor with its mean, on the host. Integers are rounded; equal numbers stay exact."""
+    for batch in batches(tensors, what):
+        own = packed(batch)
         inexact = own.is_floating_point() or own.is_complex()
-        wide = torch.promote_types(own.dtype, torch.float32) if inexact else torch.int64
-        difference = (own.to(wide) - base.to(wide)).masked_fill_(own == base, 0)
-        shift = everyone.reduce_for(what, difference, "mean")
-        mean = base.to(wide) + (shift if inexact else shift.round().long())
-        means.update(_unpacked(mean.to(own.dtype), batch))
-    return [means[tensor] for tensor in tensors]
+        wide = (torch.float32 if own.itemsize < 4 else own.dtype) if inexact else torch.int64
+        # Averaging the differences from rank 0 keeps equal values as they are.
+        base = everyone.broadcast_for(what, own, 0).to(wide).nan_to_num_(0, 0, 0)
+        shift = everyone.reduce_for(what, own.to(wide).sub_(base), "mean")
+        mean = base.add_(shift if inexact else shift.round().long())
+        yield from zip(batch, _unpacked(mean.to(own.dtype), batch), strict=True)
 
 
 @atomic
 def average_in_place(tensors: Sequence[Tensor], what: str) -> None:
-    for batch in _batches(tensors, what):
-        mean = _unpacked(everyone.reduce_for(what, _packed(batch), "mean"), batch)
-        _assign(batch, list(mean.values()))
+    for batch in batches(tensors, what):
+        mean = everyone.reduce_for(what, packed(batch), "mean")
+        assign(zip(batch, _unpacked(mean, batch), strict=True))
 
 
 def broadcast_in_place(tensors: Sequence[Tensor], root: int, what: str) -> None:
-    for batch in _batches(tensors, what):
-        theirs = _unpacked(everyone.broadcast_for(what, _packed(batch), root), batch)
-        _assign(batch, list(theirs.values()))
+    for batch in batches(tensors, what):
+        theirs = everyone.broadcast_for(what, packed(batch), root)
+        assign(zip(batch, _unpacked(theirs, batch), strict=True))
 
 
 @atomic
 def check_same(facts: Sequence[tuple[str, str]], what: str) -> None:
     """Raises on every rank, naming the first (subject, value) in which the ranks differ."""
-    digest = int.from_bytes(hashlib.sha256(repr(list(facts)).encode()).digest()[:7], "big")
-    highest, negated_lowest = everyone.reduce_for(
-        what, torch.tensor([digest, -digest]), "max"
-    ).tolist()
-    if highest == -negated_lowest:
+    if not any(_differ([_digest(repr(list(facts)).encode())], what)):
         return
     ours, *others = (dict(theirs) for theirs in everyone.allgather_objects(facts, what))
     for rank, theirs in enumerate(others, start=1):
@@ -120,32 +81,24 @@ def check_same(facts: Sequence[tuple[str, str]], what: str) -> None:
                 )
 
 
+def check_alike(named: Iterable[tuple[str, Tensor]], what: str) -> None:
+    """Raises on every rank unless all have these names, shapes and dtypes, in this order."""
+    # One rank alone may have compiled its model.
+    facts = [(name.replace("_orig_mod.", ""), describe(tensor)) for name, tensor in named]
+    check_same([*facts, *((f"name {i}", name) for i, (name, _) in enumerate(facts))], what)
+    for name, kind in facts:
+        if cure := _WITHOUT_VALUES.get(kind):
+            raise ValueError(f"in {what}, {name} is {kind}, and has no values yet: {cure}")
+
+
 def describe(tensor: Tensor) -> str:
+    if is_lazy(tensor) or tensor.is_meta:
+        return "lazy" if is_lazy(tensor) else "on the meta device"
     return f"{str(tensor.dtype).removeprefix('torch.')} of shape {tuple(tensor.shape)}"
 
 
-def running_statistics(model: nn.Module) -> dict[Tensor, Tensor]:
-    """Each running variance of the model, with its running mean."""
-    return {
-        module.running_var: module.running_mean
-        for module in model.modules()
-        if isinstance(module, nn.modules.batchnorm._BatchNorm)
-        and module.running_mean is not None
-        and module.running_var is not None
-    }
-
-
-def _pool_variances(model: nn.Module, means: dict[Tensor, Tensor], what: str) -> None:
-    # Each agent's running statistics are those of its own data. The variance of all data is
-    # the mean of their variances plus the variance of their means.
-    statistics = running_statistics(model)
-    spreads = [(mean.cpu() - means[mean]).square() for mean in statistics.values()]
-    for variance, spread in zip(statistics, mean_over_ranks(spreads, what), strict=True):
-        means[variance] += spread
-
-
-def _batches(tensors: Sequence[Tensor], what: str) -> Iterator[list[Tensor]]:
-    check_same([(f"tensor {i}", describe(tensor)) for i, tensor in enumerate(tensors)], what)
+def batches(tensors: Sequence[Tensor], what: str) -> Iterator[list[Tensor]]:
+    check_alike(((f"tensor {i}", tensor) for i, tensor in enumerate(tensors)), what)
     by_dtype: dict[torch.dtype, list[Tensor]] = {}
     for tensor in dict.fromkeys(tensors):
         by_dtype.setdefault(tensor.dtype, []).append(tensor)
@@ -159,19 +112,29 @@ def _batches(tensors: Sequence[Tensor], what: str) -> Iterator[list[Tensor]]:
                 batch, size = [], 0
 
 
-def _packed(batch: list[Tensor]) -> Tensor:
+def packed(batch: list[Tensor]) -> Tensor:
     return torch.cat([tensor.detach().reshape(-1).cpu() for tensor in batch])
 
 
-def _unpacked(flat: Tensor, batch: list[Tensor]) -> dict[Tensor, Tensor]:
-    parts = flat.split([tensor.numel() for tensor in batch])
-    return {tensor: part.view(tensor.shape) for tensor, part in zip(batch, parts, strict=True)}
-
-
-def _assign(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> None:
-    for tensor, value in zip(tensors, values, strict=True):
+def assign(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
+    for tensor, value in pairs:
         # Through `data`, since a forward pass that awaits its backward must stay valid.
         if any(n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True)):
             tensor.data = value.to(tensor.device, copy=True)  # An expanded view cannot be written.
         else:
             tensor.data.copy_(value)
+
+
+def _unpacked(flat: Tensor, batch: list[Tensor]) -> list[Tensor]:
+    parts = flat.split([tensor.numel() for tensor in batch])
+    return [part.view(tensor.shape) for tensor, part in zip(batch, parts, strict=True)]
+
+
+def _digest(data: bytes | memoryview) -> int:
+    return int.from_bytes(hashlib.sha256(data).digest()[:7], "big")
+
+
+def _differ(numbers: list[int], what: str) -> list[bool]:
+    own = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+    highest, negated_lowest = everyone.reduce_for(what, torch.stack([own, -own]), "max")
+    return (highest != -negated_lowest).tolist()

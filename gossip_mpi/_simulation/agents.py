@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
-from gossip_mpi._ops.averaging import running_statistics
+from gossip_mpi._ops import mean_model
 
 Loss = Callable[[nn.Module, Any], Tensor]
 
@@ -101,14 +101,17 @@ class Agents:
         return self._copy_with({tensor: stack[rank] for tensor, stack in self.stacks.items()})
 
     def mean(self) -> nn.Module:
-        means = {}
+        rules = mean_model.rules(self.model)
+        differing = {tensor for tensor, stack in self.stacks.items() if (stack != stack[0]).any()}
         for tensor, stack in self.stacks.items():
-            wide = stack.to(torch.promote_types(stack.dtype, torch.float64))
-            inexact = stack.is_floating_point() or stack.is_complex()
-            means[tensor] = (wide.mean(0) if inexact else wide.mean(0).round()).to(stack.dtype)
-        for variance, mean in running_statistics(self.model).items():
-            means[variance] += self.stacks[mean].var(0, correction=0)
-        return self._copy_with(means)
+            mean = stack[0]
+            if tensor in differing and tensor not in rules:
+                mean = stack.to(torch.promote_types(stack.dtype, torch.float64)).mean(0)
+                mean = mean if stack.is_floating_point() or stack.is_complex() else mean.round()
+            tensor.data, tensor.grad = mean.to(stack.dtype, copy=True), None
+        agents = [{b: self.stacks[b][i] for *_, b in self._buffers} for i in range(self.size)]
+        mean_model.settle(self.model, differing, agents)
+        return copy.deepcopy(self.model)
 
     def consensus_distance(self) -> float:
         stacks = (self.stacks[param] for param in self.model.parameters())

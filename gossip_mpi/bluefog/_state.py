@@ -16,13 +16,14 @@ from gossip_mpi._ops import averaging
 
 def broadcast_parameters(params: Any, root_rank: int) -> None:
     """`params` is a `state_dict`, or tensors with or without their names."""
-    averaging.broadcast_in_place(_tensors(params), root_rank, "broadcast_parameters")
+    what = "broadcast_parameters"
+    averaging.broadcast_in_place(_tensors(params, what), root_rank, what)
 
 
 def allreduce_parameters(params: Any) -> None:
     """Replaces each tensor by its mean over all ranks."""
-    tensors = _tensors(params)
-    averaging._assign(tensors, averaging.mean_over_ranks(tensors, "allreduce_parameters"))
+    what = "allreduce_parameters"
+    averaging.assign(averaging.means(averaging.differing(_tensors(params, what), what), what))
 
 
 def broadcast_optimizer_state(optimizer: torch.optim.Optimizer, root_rank: int) -> None:
@@ -37,10 +38,11 @@ def broadcast_optimizer_state(optimizer: torch.optim.Optimizer, root_rank: int) 
         optimizer.load_state_dict(state)
 
 
-def _tensors(params: Any) -> list[Tensor]:
+def _tensors(params: Any, what: str) -> list[Tensor]:
     items = sorted(params.items()) if isinstance(params, Mapping) else params
-    tensors = [item[1] if isinstance(item, tuple) else item for item in items]
-    for tensor in tensors:
+    named = [x if isinstance(x, tuple) else (f"tensor {i}", x) for i, x in enumerate(items)]
+    for _, tensor in named:
         if not isinstance(tensor, Tensor):
             raise ValueError(f"params holds a {type(tensor).__name__}; give only tensors")
-    return tensors
+    averaging.check_alike(((str(name), tensor) for name, tensor in named), what)
+    return [tensor for _, tensor in named]

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from gossip_mpi._job import runtime
-from gossip_mpi._ops.averaging import averaged, check_same_steps
+from gossip_mpi._ops.averaging import check_same_steps
+from gossip_mpi._ops.models import averaged
 from gossip_mpi._ops.survival import atomic
 from gossip_mpi.checkpoint import _files
 from gossip_mpi.checkpoint._together import together

@@ -3,11 +3,13 @@
 import contextlib
 import random
 import resource
+from unittest import mock
 
 import numpy as np
 import torch
 
 import gossip_mpi as gm
+from gossip_mpi._transport.channel import Link
 
 
 def plain(value):
@@ -80,3 +82,16 @@ def disk_full_after(length, rank):
 
 def names(directory):
     return sorted(path.name for path in directory.iterdir())
+
+
+@contextlib.contextmanager
+def traffic():
+    """Yields a list that gets the bytes of each message which this rank sends."""
+    sizes, send = [], Link.send
+
+    def counting(link, data, peer):
+        sizes.append(data.nbytes if isinstance(data, torch.Tensor) else len(data))
+        return send(link, data, peer)
+
+    with mock.patch.object(Link, "send", counting):
+        yield sizes

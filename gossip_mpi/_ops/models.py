@@ -1,0 +1,109 @@
+"""The mean of all ranks' models, and how far they are from it."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import logging
+import math
+import weakref
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from gossip_mpi._job import runtime
+from gossip_mpi._ops import averaging, everyone, mean_model
+from gossip_mpi._ops.mean_model import Rule
+from gossip_mpi._ops.survival import atomic
+
+_log = logging.getLogger(__name__)
+_warned: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
+
+
+@contextlib.contextmanager
+def averaged(model: nn.Module) -> Iterator[nn.Module]:
+    """Inside the block `model` is the mean of all ranks' models, running statistics included.
+
+    Every rank must enter the block; what they do inside may differ. The mean has memory of its
+    own, so a `state_dict()` taken inside keeps it. Leaving the block, by an exception too, puts
+    this rank's own values back bit for bit.
+    """
+    # A forward pass may replace a buffer instead of writing into it.
+    buffers = [(m._buffers, *item) for m in model.modules() for item in m._buffers.items()]
+    # Swapping `data` keeps the tensors that optimizers, hooks and a pending backward refer to.
+    own = {t: t.data for t in (*model.parameters(), *model.buffers()) if mean_model.is_dense(t)}
+    try:
+        with torch.inference_mode(False):
+            _become_mean(model, own)
+        yield model
+    finally:
+        for tensor, values in own.items():
+            tensor.data = values
+        for table, name, buffer in buffers:
+            table[name] = buffer
+
+
+@atomic
+def consensus_distance(model: nn.Module) -> float:
+    """The root of the mean over ranks of ‖x_i − x̄‖², over all parameters. Every rank calls it."""
+    what = "gm.consensus_distance"
+    averaging.check_same_steps(what)
+    averaging.check_alike(model.named_parameters(), what)
+    warn_of_sync_batch_norm(model)
+    # Parameters over the same memory count once, as tied ones do.
+    params = {
+        (p.device, p.data_ptr(), *sorted(zip(p.stride(), p.shape, strict=True))): p
+        for p in model.parameters()
+    }
+    squares = math.nan if any(p.isnan().any() for p in params.values()) else 0.0
+    for batch in averaging.batches(averaging.differing(list(params.values()), what), what):
+        own = averaging.packed(batch).to(torch.promote_types(batch[0].dtype, torch.float64))
+        squares += (own - everyone.reduce_for(what, own, "mean")).abs().square().sum().item()
+    return math.sqrt(everyone.reduce_for(what, squares, "mean"))
+
+
+def warn_of_sync_batch_norm(model: nn.Module) -> None:
+    has_group = torch.distributed.is_available() and torch.distributed.is_initialized()
+    if not has_group and any(isinstance(m, nn.SyncBatchNorm) for m in model.modules()):
+        _warn_once(
+            model,
+            "SyncBatchNorm synchronizes only through torch.distributed, so here each rank "
+            "normalizes by its own batch, as with BatchNorm. gm.averaged pools the running "
+            "statistics. For small batches, consider GroupNorm.",
+        )
+
+
+@atomic
+def _become_mean(model: nn.Module, own: dict[Tensor, Tensor]) -> None:
+    what = "gm.averaged"
+    averaging.check_same_steps(what)
+    rules = mean_model.rules(model)
+    named = [*model.named_parameters(), *model.named_buffers()]
+    names = {tensor: name for name, tensor in named if rules.get(tensor) is not Rule.OWN}
+    averaging.check_alike(((names[t], t) for t in names if rules.get(t) is not Rule.OBSERVED), what)
+    warn_of_sync_batch_norm(model)
+    # Copying all at once keeps the strides, and the memory that tensors share.
+    for tensor, values in zip(own, copy.deepcopy(list(own.values())), strict=True):
+        tensor.data = values
+
+    differing = averaging.differing(list(names), what)
+    originals = {own[tensor]: tensor for tensor in differing if tensor not in rules}
+    averaging.assign((originals[t], mean) for t, mean in averaging.means(list(originals), what))
+    averaging.broadcast_in_place([t for t in differing if rules.get(t) is Rule.FIRST], 0, what)
+    mean_model.settle(model, set(differing), [own], lambda x, op: everyone.reduce_for(what, x, op))
+
+    buffers = [names[t] for t in originals.values() if not isinstance(t, nn.Parameter)]
+    if unknown := [n for n in buffers if "running_" not in n and "num_batches_tracked" not in n]:
+        _warn_once(
+            model,
+            f"the buffer {unknown[0]} differs between ranks, and is averaged as a statistic. If it "
+            "is none, such as a random projection, build it from the same seed on every rank.",
+        )
+
+
+def _warn_once(model: nn.Module, message: str) -> None:
+    if runtime.size() > 1 and message not in _warned.setdefault(model, set()):
+        _warned[model].add(message)
+        if runtime.rank() == 0:
+            _log.warning(message)
