@@ -12,7 +12,7 @@ from torch import Tensor
 
 import gossip_mpi as gm
 from gossip_mpi._ops import edges, everyone
-from gossip_mpi._ops.collectives import weighted_sum
+from gossip_mpi._ops.collectives import wide
 from gossip_mpi.bluefog import _job
 from gossip_mpi.bluefog._handles import blocking, start
 from gossip_mpi.topology import Neighbors
@@ -98,6 +98,12 @@ def neighbor_allreduce_nonblocking(
     """The weighted sum over this rank and its in-neighbors; by default, the topology's."""
     neighbors = _given(_job.job().neighbors, self_weight, src_weights, dst_weights, "")
     check = enable_topo_check and dst_weights is not None
+    if self_weight is None and _is_plain_mean(tensor, neighbors):
+        # BlueFog adds up the neighbors, then itself, and then divides, which rounds less.
+        others = Neighbors(0, dict.fromkeys(neighbors.sources, 1.0), neighbors.destinations)
+        own, count = tensor.detach().clone(), 1 + len(neighbors.sources)
+        begin = partial(gm.neighbor_allreduce, tensor, others, async_op=True)
+        return start("NEIGHBOR_ALLREDUCE", name, begin, lambda total: total.add_(own).div_(count))
     begin = partial(gm.neighbor_allreduce, tensor, neighbors, check=check, async_op=True)
     return start("NEIGHBOR_ALLREDUCE", name, begin)
 
@@ -121,9 +127,13 @@ def hierarchical_neighbor_allreduce_nonblocking(
         )
     given = self_weight, src_machine_weights, dst_machine_weights
     neighbors = _given(job.machine_neighbors, *given, "machine_")
+    count = 1
+    if self_weight is None and _is_plain_mean(tensor, neighbors):
+        count += len(neighbors.sources)
+        neighbors = Neighbors(1, dict.fromkeys(neighbors.sources, 1.0), neighbors.destinations)
     options: dict[str, Any] = {"local_size": _job.local_size(), "check": enable_topo_check}
     begin = partial(gm.neighbor_allreduce, tensor, neighbors, **options, async_op=True)
-    return start("HIERARCHICAL_NEIGHBOR_ALLREDUCE", name, begin)
+    return start("HIERARCHICAL_NEIGHBOR_ALLREDUCE", name, begin, lambda total: total / count)
 
 
 allreduce = blocking(allreduce_nonblocking)
@@ -186,6 +196,12 @@ def _given(
     return Neighbors(own, dict.fromkeys(fixed.sources, 0.0) | sources, fixed.destinations)
 
 
+def _is_plain_mean(tensor: Tensor, neighbors: Neighbors) -> bool:
+    """A 16-bit sum could overflow; such tensors are weighted in float32 and rounded once."""
+    weights = {neighbors.self_weight, *neighbors.sources.values()}
+    return weights == {1 / (1 + len(neighbors.sources))} and wide(tensor.dtype) == tensor.dtype
+
+
 def _reduction(
     tensor: Tensor, average: bool, local: bool
 ) -> tuple[Callable[[], Any], Callable[[Any], Tensor]]:
@@ -205,9 +221,8 @@ def _reduction(
 
     def add(parts: list[Tensor]) -> Tensor:
         parts.insert(members.index(gm.rank()), own)
-        if inexact:
-            return weighted_sum([(1 / divisor, part) for part in parts])
-        return whole(torch.stack(parts).sum(0))
+        total = torch.stack(parts).to(wide(tensor.dtype)).sum(0)
+        return (total / divisor).to(tensor.dtype) if inexact else whole(total)
 
     all_others = Neighbors(1, dict.fromkeys(others, 1.0), others)
     return partial(gm.neighbor_allgather, tensor, all_others, async_op=True), add

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 import gossip_mpi as gm
-from gossip_mpi._ops import averaging
+from gossip_mpi._ops import averaging, models
 from gossip_mpi.bluefog import _collectives, _job
 from gossip_mpi.bluefog._handles import synchronize
 from gossip_mpi.optim._asynchronous import assign, flattened, unflattened
-from gossip_mpi.optim._wrappers import inner_attribute, replaying
+from gossip_mpi.optim._wrappers import inner_attribute
 from gossip_mpi.topology._base import whole_number
 
 Models = nn.Module | list[nn.Module]
@@ -43,20 +43,39 @@ class Distributed(Optimizer):
 
     def __init__(self, optimizer: Optimizer, model: Models, num_steps_per_communication: int = 1):
         _job.job()
-        models = list(model) if isinstance(model, list | tuple) else [model]
-        if not all(isinstance(each, nn.Module) for each in models):
+        modules = list(model) if isinstance(model, list | tuple) else [model]
+        if not all(isinstance(each, nn.Module) for each in modules):
             raise ValueError("model must be a torch.nn.Module, or a list of them")
         self._optimizer, self._name = optimizer, f"optimizer {next(_numbers)}"
         self._every = whole_number(num_steps_per_communication, "num_steps_per_communication", 1)
-        self._passes = [0] * len(models)
-        self._counted = False
+        self._passes = [0] * len(modules)
+        self._counted = self._adapting = False
         self.__setstate__({})
         facts = [("the class", type(self).__name__), ("steps per communication", str(self._every))]
-        facts += [(f"parameter {i}", averaging.describe(p)) for i, p in enumerate(self._params())]
         averaging.check_same(facts, "building an optimizer")
-        for index, each in enumerate(models):
+        names: dict[Tensor, str] = {
+            p: name for each in modules for name, p in each.named_parameters()
+        }
+        named = ((names.get(p, f"parameter {i}"), p) for i, p in enumerate(self._params()))
+        averaging.check_alike(named, "building an optimizer")
+        for index, each in enumerate(modules):
+            models.warn_of_sync_batch_norm(each)
             hook = each.register_forward_pre_hook(_Counter(weakref.ref(self), index, id(each)))
             weakref.finalize(self, hook.remove).atexit = False
+
+    def __getattr__(self, name: str) -> Any:
+        """The wrapped optimizer's own methods, such as a schedule-free one's `train`."""
+        if name in ("first_step", "second_step"):
+            raise AttributeError(f"{name}() would update and never mix; call step(closure)")
+        if name.startswith("_"):
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+        return getattr(self._optimizer, name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        raise TypeError(
+            f"{type(self).__name__} is tied to the other ranks, and cannot be copied or pickled; "
+            "use its state_dict()"
+        )
 
     def zero_grad(self, *arguments: Any, **options: Any) -> None:
         self._optimizer.zero_grad(*arguments, **options)
@@ -74,7 +93,12 @@ class Distributed(Optimizer):
         return [p for group in self.param_groups for p in group["params"] if p.requires_grad]
 
     def _adapt(self, closure: Closure) -> Any:
-        return self._optimizer.step(closure) if closure else self._optimizer.step()
+        # A closure's forward passes are not counted: they may be many, and at trial parameters.
+        self._adapting = True
+        try:
+            return self._optimizer.step(closure) if closure else self._optimizer.step()
+        finally:
+            self._adapting = False
 
     def _on_forward(self, index: int) -> None:
         self._passes[index] += 1
@@ -100,7 +124,7 @@ class _Counter:
     @torch.compiler.disable
     def __call__(self, model: nn.Module, inputs: Any) -> None:
         training = id(model) == self._model and model.training and torch.is_grad_enabled()
-        if training and (optimizer := self._owner()):
+        if training and (optimizer := self._owner()) and not optimizer._adapting:
             optimizer._on_forward(self._index)
 
 
@@ -158,11 +182,14 @@ class DistributedAdaptWithCombineOptimizer(_Combining):
             self._send()
 
     def step(self, closure: Closure = None) -> Any:
-        closure = evaluated(closure)
         if self._is_due():
             self._send()
+        if not closure:
+            self._combine()
+        # A closure must run where the gradients were taken, so its update is added to the mix.
+        loss = self._adapt(closure)
         self._combine()
-        return self._adapt(closure)
+        return loss
 
 
 class DistributedAdaptThenCombineOptimizer(_Combining):
@@ -184,12 +211,14 @@ class DistributedGradientAllreduceOptimizer(Distributed):
     def synchronize(self) -> None:
         """Averages the gradients now, as for clipping. One that a rank lacks counts as zero."""
         params = self._params()
-        used = torch.tensor([param.grad is not None for param in params], device="cpu")
-        params = list(itertools.compress(params, gm.allreduce(used, op="max").tolist()))
-        grads = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in params]
+        # 0 for no gradient, and otherwise 1 plus its sparse dimensions, if any.
+        forms = [0 if p.grad is None else 1 + p.grad.sparse_dim() for p in params]
+        forms = gm.allreduce(torch.tensor(forms, device="cpu"), op="max").tolist()
+        used = {param: form - 1 for param, form in zip(params, forms, strict=True) if form}
+        grads = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in used]
         averaging.average_in_place(grads, "averaging gradients")
-        for param, grad in zip(params, grads, strict=True):
-            param.grad = grad
+        for (param, sparse_dims), grad in zip(used.items(), grads, strict=True):
+            param.grad = grad.to_sparse(sparse_dims) if sparse_dims else grad
 
     @contextlib.contextmanager
     def skip_synchronize(self) -> Iterator[None]:
@@ -207,15 +236,10 @@ class DistributedGradientAllreduceOptimizer(Distributed):
                 self.synchronize()
             return loss
 
-        if not closure:
-            averaged()
+        # A sharpness-aware optimizer reads the gradients before it calls the closure.
+        if not self._skips:
+            self.synchronize()
         return self._adapt(closure and averaged)
-
-
-def evaluated(closure: Closure) -> Closure:
-    """Runs the closure now, before any mixing, and returns one that first gives that result."""
-    with torch.enable_grad():
-        return closure and replaying(closure(), closure)
 
 
 def _older_name(kind: CommunicationType) -> Callable[..., Optimizer]:

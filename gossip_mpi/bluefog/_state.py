@@ -33,8 +33,9 @@ def broadcast_optimizer_state(optimizer: torch.optim.Optimizer, root_rank: int) 
         torch.save(optimizer.state_dict(), file)
     length = gm.broadcast(file.tell(), root_rank)
     data = gm.broadcast(np.frombuffer(file.getvalue().ljust(length), np.uint8), root_rank)
-    state = torch.load(io.BytesIO(data.data), map_location="cpu", weights_only=True)
     if gm.rank() != root_rank:
+        # The bytes come from a rank of this job, and may hold anything, such as NumPy's numbers.
+        state = torch.load(io.BytesIO(data.data), map_location="cpu", weights_only=False)
         optimizer.load_state_dict(state)
 
 

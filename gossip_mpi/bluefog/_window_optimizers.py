@@ -5,12 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 import gossip_mpi as gm
 from gossip_mpi.bluefog import _job, _windows
 from gossip_mpi.bluefog._handles import synchronize
-from gossip_mpi.bluefog._optimizers import Closure, Distributed, Models, evaluated
+from gossip_mpi.bluefog._optimizers import Closure, Distributed, Models
 from gossip_mpi.optim._asynchronous import assign, flattened, push_parameters, unflattened
 from gossip_mpi.topology import from_graph
 
@@ -28,28 +29,31 @@ class _Windowed(Distributed):
             raise ValueError("other parameters are trained than the window holds; wrap anew")
         if self.force_barrier:
             gm.barrier()
-        closure = evaluated(closure)
-        due = self._is_due()
+        if not self._is_due():
+            return self._adapt(closure)
+        start = flattened(self._mixed)
+        # A closure must run where the gradients were taken, so its update is added to the mix.
+        loss = self._adapt(closure) if closure else None
         with torch.no_grad():
-            if due:
-                self._before()
-        loss = self._adapt(closure)
+            self._mix(start)
+        if not closure:
+            loss = self._adapt(None)
         with torch.no_grad():
-            if due:
-                self._after()
+            self._share()
         return loss
 
     def _open(self) -> None:
         self._flat, self._handle = flattened(self._mixed), 0
         _windows.win_create(self._flat, self._name)
 
-    def _before(self) -> None:
+    def _mix(self, start: Tensor) -> None:
         if self._handle:
             synchronize(self._handle)
-        self._flat.copy_(flattened(self._mixed))
-        assign(self._mixed, unflattened(_windows.win_update(self._name), self._mixed))
+        self._flat.copy_(start)
+        mixed = flattened(self._mixed).sub_(start).add_(_windows.win_update(self._name))
+        assign(self._mixed, unflattened(mixed, self._mixed))
 
-    def _after(self) -> None:
+    def _share(self) -> None:
         self._flat.copy_(flattened(self._mixed))
         self._handle = self._start()
 
@@ -106,10 +110,10 @@ class DistributedPushSumOptimizer(_Windowed):
         topology = from_graph(_job.load_topology(), weight=None)
         self._average = gm.PushSum(flattened(self._mixed), topology)
 
-    def _before(self) -> None:
+    def _mix(self, start: Tensor) -> None:
         pass
 
-    def _after(self) -> None:
+    def _share(self) -> None:
         push_parameters(self._average, self._mixed, self._average.step)
 
     def unregister_window(self) -> None:

@@ -43,15 +43,25 @@ def test_a_graph_is_the_transpose_and_its_weights_count_only_if_asked(bf):
     matrix = np.triu(np.random.default_rng(0).uniform(size=(bf.size(), bf.size())))
     values, column = np.arange(1, bf.size() + 1), matrix[:, bf.rank()]
     assert bf.set_topology(nx.DiGraph(matrix), is_weighted=True)
-    assert bf.neighbor_allreduce(own(bf))[0] == pytest.approx(column @ values)
+    assert bf.neighbor_allreduce(own(bf))[0] == pytest.approx(column @ values, abs=1e-12, rel=0)
     bf.set_topology(nx.DiGraph(matrix))
-    assert bf.neighbor_allreduce(own(bf))[0] == pytest.approx(values[: bf.rank() + 1].mean())
+    assert bf.neighbor_allreduce(own(bf))[0] == pytest.approx(
+        values[: bf.rank() + 1].mean(), abs=1e-12, rel=0
+    )
     assert bf.neighbor_allgather(own(bf))[::2].tolist() == values[: bf.rank()].tolist()
     first = dict.fromkeys(bf.in_neighbor_ranks()[:1], 10)
     mixed = bf.neighbor_allreduce(own(bf), self_weight=0, src_weights=first)
     assert mixed[0] == 10 * bool(bf.rank())
     bf.init()
     assert bf.IsTopologyEquivalent(bf.load_topology(), bf.ExponentialGraph(bf.size()))
+
+
+def test_a_uniform_average_sums_and_then_divides(bf):
+    values = 100 + torch.rand(bf.size(), 1000, generator=torch.Generator().manual_seed(0))
+    bf.set_topology(bf.ExponentialTwoGraph(bf.size()))
+    terms = [values[peer] for peer in (*bf.in_neighbor_ranks(), bf.rank())]
+    assert torch.equal(bf.neighbor_allreduce(values[bf.rank()]), sum(terms) / len(terms))
+    assert bf.neighbor_allreduce(torch.tensor(6e4).half()) == 6e4
 
 
 @pytest.mark.ranks(4)
