@@ -1,7 +1,6 @@
 """The mean model and the distance from it."""
 
 import copy
-import itertools
 import math
 
 import pytest
@@ -30,6 +29,8 @@ def model_of(rank):
     model.register_buffer("flags", torch.tensor([True, False]))
     model.register_buffer("half_precision", torch.tensor([60000.0 - 64 * rank]).half())
     model.register_buffer("expanded", torch.tensor([2.0 * rank]).expand(3))
+    with torch.inference_mode():
+        model.register_buffer("running_loss", torch.tensor(2.0 * rank))
     model.register_buffer("graph", torch.eye(2 + rank).to_sparse())
     return model
 
@@ -44,6 +45,7 @@ def test_averaged_is_the_mean_model_with_the_statistics_of_all_data():
         torch.testing.assert_close(model[0].running_var, data.var(0), rtol=0.01, atol=0)
         assert model[0].num_batches_tracked == gm.size()
         assert model.half_precision == 60000 - 32 * (gm.size() - 1)
+        assert model.running_loss == gm.size() - 1
         assert model.expanded.tolist() == [gm.size() - 1] * 3
         for name in ("mask", "key", "flags"):
             assert torch.equal(getattr(model, name), getattr(models[0], name))
@@ -101,6 +103,8 @@ def test_models_that_have_no_mean_are_named(call, build, message):
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 def test_a_state_dict_taken_inside_keeps_the_mean_and_training_goes_on(mode):
     model, bare, calls = model_of(gm.rank()), model_of(gm.rank()), []
+    if mode is torch.inference_mode:
+        del model.running_loss, bare.running_loss
     model[1].weight.register_post_accumulate_grad_hook(calls.append)
     runs = [(torch.optim.SGD(m.parameters(), 0.1), m(data_of(0)).std()) for m in (model, bare)]
     with mode(), gm.averaged(model):
@@ -123,9 +127,8 @@ def test_the_mean_of_each_kind_of_model(name):
             assert plain(model) == plain(models[0])
         else:
             check(model.eval(), models)
-        assert all(
-            torch.equal(*pair) for pair in itertools.pairwise(gm.allgather(evaluated(model)))
-        )
+            outputs = gm.allgather(evaluated(model))
+            assert all(torch.equal(output, outputs[0]) for output in outputs)
     assert plain(model) == plain(models[gm.rank()])
 
 

@@ -8,6 +8,7 @@ import logging
 import math
 import weakref
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -29,14 +30,26 @@ def averaged(model: nn.Module) -> Iterator[nn.Module]:
     own, so a `state_dict()` taken inside keeps it. Leaving the block, by an exception too, puts
     this rank's own values back bit for bit.
     """
-    # A forward pass may replace a buffer instead of writing into it.
-    buffers = [(m._buffers, *item) for m in model.modules() for item in m._buffers.items()]
+    with averaged_for("gm.averaged", model):
+        yield model
+
+
+@contextlib.contextmanager
+def averaged_for(what: str, model: nn.Module) -> Iterator[None]:
+    buffers: list[Any] = [
+        (m._buffers, *item) for m in model.modules() for item in m._buffers.items()
+    ]
     # Swapping `data` keeps the tensors that optimizers, hooks and a pending backward refer to.
     own = {t: t.data for t in (*model.parameters(), *model.buffers()) if mean_model.is_dense(t)}
     try:
-        with torch.inference_mode(False):
-            _become_mean(model, own)
-        yield model
+        # Only inference mode may write to a tensor that was made in it.
+        with torch.inference_mode(any(map(Tensor.is_inference, own.values()))):
+            _averaged(what, model, own)
+            # Some modules put the buffer itself in their state_dict, so the block gets stand-ins.
+            stand_ins = {t: t.data for t in own if not t.requires_grad}
+        for table, name, buffer in buffers:
+            table[name] = stand_ins.get(buffer, buffer)
+        yield
     finally:
         for tensor, values in own.items():
             tensor.data = values
@@ -75,17 +88,18 @@ def warn_of_sync_batch_norm(model: nn.Module) -> None:
 
 
 @atomic
-def _become_mean(model: nn.Module, own: dict[Tensor, Tensor]) -> None:
-    what = "gm.averaged"
+def _averaged(what: str, model: nn.Module, own: dict[Tensor, Tensor]) -> None:
     averaging.check_same_steps(what)
     rules = mean_model.rules(model)
     named = [*model.named_parameters(), *model.named_buffers()]
     names = {tensor: name for name, tensor in named if rules.get(tensor) is not Rule.OWN}
     averaging.check_alike(((names[t], t) for t in names if rules.get(t) is not Rule.OBSERVED), what)
     warn_of_sync_batch_norm(model)
-    # Copying all at once keeps the strides, and the memory that tensors share.
-    for tensor, values in zip(own, copy.deepcopy(list(own.values())), strict=True):
-        tensor.data = values
+    # One memo keeps the strides, and the memory that tensors share.
+    memo: dict[int, Any] = {}
+    for tensor, values in own.items():
+        with torch.inference_mode(values.is_inference()):
+            tensor.data = copy.deepcopy(values, memo)
 
     differing = averaging.differing(list(names), what)
     originals = {own[tensor]: tensor for tensor in differing if tensor not in rules}

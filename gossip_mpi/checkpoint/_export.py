@@ -11,16 +11,14 @@ from typing import Any
 import torch
 
 from gossip_mpi._job import runtime
-from gossip_mpi._ops.averaging import check_same_steps
-from gossip_mpi._ops.models import averaged
-from gossip_mpi._ops.survival import atomic
+from gossip_mpi._ops.models import averaged_for
 from gossip_mpi.checkpoint import _files
-from gossip_mpi.checkpoint._together import together
+from gossip_mpi.checkpoint._together import in_stages, together
 
 _WHAT = "checkpoint.export"
 
 
-@atomic
+@in_stages
 def export(model: torch.nn.Module, path: str | os.PathLike[str]) -> None:
     """Writes the model that `gm.averaged` gives as a plain `state_dict`, with tensors on the CPU.
 
@@ -37,8 +35,7 @@ def export(model: torch.nn.Module, path: str | os.PathLike[str]) -> None:
             _replace(target, _plain_state(model))
 
     target = together(_WHAT, check, ValueError)
-    check_same_steps(_WHAT)
-    with averaged(model):
+    with averaged_for(_WHAT, model):
         together(_WHAT, write)
 
 

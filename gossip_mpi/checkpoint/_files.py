@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import errno
 import hashlib
 import io
 import os
@@ -52,11 +53,16 @@ def durable(path: Path) -> Iterator[BinaryIO]:
 
 
 def sync_directory(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as failure:
+        # Some file systems cannot sync a directory, and each refuses with a code of its own.
+        if failure.errno in (errno.EIO, errno.ENOSPC, errno.EDQUOT):
+            raise
 
 
 def fingerprint(path: Path) -> dict[str, Any]:

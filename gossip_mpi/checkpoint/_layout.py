@@ -12,16 +12,17 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from gossip_mpi.checkpoint import _files
-from gossip_mpi.checkpoint._together import gathered
+from gossip_mpi.checkpoint._together import decided
 from gossip_mpi.errors import GossipError
 
 FORMAT = "gossip_mpi checkpoint"
 VERSION = 1
 MANIFEST = "manifest.json"
-MARKER = "unfinished"
+UNFINISHED = "unfinished"
+NOT_FINITE = "not-finite"
 _FOLDER = re.compile(r"gossip-([0-9]{6}|[1-9][0-9]{6,})")
 _PART = re.compile(r"rank-[0-9]{5,}\.pt")
 _DRAFT = re.compile(r"manifest-[0-9]+\.tmp")
@@ -35,53 +36,84 @@ def part(checkpoint: Path, rank: int) -> Path:
     return checkpoint / f"rank-{rank:05d}.pt"
 
 
-def holds_parts(directory: Path) -> bool:
-    return any(map(_PART.fullmatch, _names(directory)))
+class Survey(NamedTuple):
+    """The rising numbers of the checkpoints that any rank sees."""
+
+    finished: list[int]
+    unfinished: list[int]
+    # With neither manifest nor marker. It was finished once, so loading must name the loss.
+    damaged: list[int]
+    not_finite: list[int]
+
+    def last_finite(self) -> int | None:
+        return max(set(self.finished) - set(self.not_finite), default=None)
 
 
-def survey(directory: Path, what: str) -> tuple[list[int], list[int]]:
-    """The numbers of the finished and of the unfinished checkpoints that any rank sees."""
-    views = gathered(what, lambda: _look(directory))
-    seen = {(number, sign) for view in views for number, sign in view}
-    numbers = sorted({number for number, _ in seen})
-    # Parts with neither manifest nor marker were finished once: loading must name the loss.
-    finished = [
-        number
-        for number in numbers
-        if (number, MANIFEST) in seen
-        or ((number, "parts") in seen and (number, MARKER) not in seen)
-    ]
-    return finished, [number for number in numbers if number not in finished]
+def survey(directory: Path, what: str) -> Survey:
+    def join(views: list[Any]) -> list[Any]:
+        there, finished, marked, not_finite = (set().union(*s) for s in zip(*views, strict=True))
+        found = finished, marked - finished, there - marked - finished, not_finite
+        return [[sorted(numbers) for numbers in found]] * len(views)
+
+    return Survey(*decided(what, lambda: _look(directory), join))
 
 
-def begin(checkpoint: Path) -> None:
-    checkpoint.mkdir(parents=True, exist_ok=True)
-    (checkpoint / MARKER).touch()
-    _files.sync_directory(checkpoint)
+def is_checkpoint(path: Path, rank: int) -> bool:
+    """Whether it is a single checkpoint, what is left of one, or a link that leads nowhere."""
+    if not path.exists():
+        return path.is_symlink()
+    return bool(_FOLDER.fullmatch(path.resolve().name)) or any(
+        part(path, r).exists() for r in (0, rank)
+    )
+
+
+def check_none_inside(newest: Path) -> None:
+    """A save to the path of a checkpoint puts the new one inside it, where no survey looks."""
+    manifest = newest / MANIFEST
+    for name in filter(_FOLDER.fullmatch, _names(newest.parent)):
+        for inner in (newest.parent / name).glob(f"gossip-[0-9]*/{MANIFEST}"):
+            later = manifest.exists() and inner.stat().st_mtime > manifest.stat().st_mtime
+            if name == newest.name or later:
+                raise GossipError(
+                    f"{inner.parent} was saved inside another checkpoint, and may be the newest. "
+                    f"Load it by its path, or move it away to resume from {newest}."
+                )
+
+
+def begin(checkpoint: Path) -> bool:
+    """Returns whether this rank made the folder, as one rank for each directory does."""
+    checkpoint.parent.mkdir(parents=True, exist_ok=True)
+    # The marker comes first and lies outside, since an empty folder alone means lost files.
+    _marker(checkpoint).touch()
+    try:
+        checkpoint.mkdir()
+    except FileExistsError:
+        return False
+    _files.sync_directory(checkpoint.parent)
+    return True
 
 
 def finish(checkpoint: Path, parts: list[dict[str, Any]], rank: int) -> None:
-    """Ranks that share a file system may race here, since they all write the same bytes."""
-    if not (checkpoint / MANIFEST).exists():
-        manifest = {"format": FORMAT, "version": VERSION, "size": len(parts), "parts": parts}
-        draft = checkpoint / f"manifest-{rank}.tmp"
-        with _files.durable(draft) as file:
-            file.write(json.dumps(manifest, indent=2).encode() + b"\n")
-        draft.replace(checkpoint / MANIFEST)
+    manifest = {"format": FORMAT, "version": VERSION, "size": len(parts), "parts": parts}
+    draft = checkpoint / f"manifest-{rank}.tmp"
+    with _files.durable(draft) as file:
+        file.write(json.dumps(manifest, indent=2).encode() + b"\n")
+    draft.replace(checkpoint / MANIFEST)
     _files.sync_directory(checkpoint)
-    _files.sync_directory(checkpoint.parent)
-    (checkpoint / MARKER).unlink(missing_ok=True)
+    _marker(checkpoint).unlink(missing_ok=True)
 
 
 def remove(checkpoint: Path) -> None:
-    """Removes only files that we wrote. Other ranks may be removing them at the same time."""
+    """Removes only files that we wrote."""
     if checkpoint.is_symlink():
         return
     ours = [name for name in _names(checkpoint) if _PART.fullmatch(name) or _DRAFT.fullmatch(name)]
-    for name in (MANIFEST, *ours, MARKER):
+    for name in (MANIFEST, *ours, NOT_FINITE, UNFINISHED):
         (checkpoint / name).unlink(missing_ok=True)
     with contextlib.suppress(OSError):  # Gone already, or the user keeps something in it.
         checkpoint.rmdir()
+    if not checkpoint.exists():
+        _marker(checkpoint).unlink(missing_ok=True)
 
 
 def read_manifest(checkpoint: Path) -> list[dict[str, Any]]:
@@ -125,16 +157,26 @@ def damaged(path: Path, problem: str) -> GossipError:
     )
 
 
-def _look(directory: Path) -> list[tuple[int, str]]:
-    signs = []
-    for name in _names(directory):
-        if match := _FOLDER.fullmatch(name):
-            files = _names(directory / name)
-            signs.append((int(match[1]), "folder"))
-            signs += [(int(match[1]), sign) for sign in (MANIFEST, MARKER) if sign in files]
-            if any(map(_PART.fullmatch, files)):
-                signs.append((int(match[1]), "parts"))
-    return signs
+def advice(directory: Path, last_finite: int | None) -> str:
+    if last_finite is None:
+        return "There is no finite checkpoint to go back to."
+    return f"The last finite one is kept: load {folder(directory, last_finite)} to go back."
+
+
+def _marker(checkpoint: Path) -> Path:
+    return checkpoint.with_suffix(f".{UNFINISHED}")
+
+
+def _look(directory: Path) -> list[list[int]]:
+    """Asks for files by name, since a listing of a checkpoint grows with the number of ranks."""
+    names = {name.removesuffix(f".{UNFINISHED}") for name in _names(directory)}
+    there = [int(match[1]) for match in map(_FOLDER.fullmatch, names) if match]
+    finished, marked, not_finite = (
+        [number for number in there if os.path.exists(folder(directory, number) / name)]
+        for name in (MANIFEST, UNFINISHED, NOT_FINITE)
+    )
+    marked += [number for number in there if _marker(folder(directory, number)).exists()]
+    return [there, finished, marked, not_finite]
 
 
 def _names(directory: Path) -> list[str]:

@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from gossip_mpi._job import runtime
-from gossip_mpi._ops.survival import atomic
 from gossip_mpi.checkpoint import _layout, _state
-from gossip_mpi.checkpoint._mean import Mean
-from gossip_mpi.checkpoint._together import gathered, together
+from gossip_mpi.checkpoint._mean import Mean, ModelMean
+from gossip_mpi.checkpoint._together import decided, in_stages, together
 
 _WHAT = "checkpoint.load"
 _log = logging.getLogger(__name__)
 
 
-@atomic
+@in_stages
 def load(
     directory: str | os.PathLike[str], state: Mapping[str, Any], *, missing_ok: bool = False
 ) -> dict[str, Any] | None:
@@ -35,7 +34,9 @@ def load(
         missing_ok: Return None, instead of raising FileNotFoundError, if there is no checkpoint.
     """
     root = together(_WHAT, lambda: _state.check_arguments(directory, state), ValueError)
-    checkpoint = _newest(root)
+    found = _layout.survey(root, _WHAT)
+    newest = max(found.finished + found.damaged, default=None)
+    checkpoint = _choose(root, newest)
     if checkpoint is None:
         if missing_ok:
             return None
@@ -43,61 +44,82 @@ def load(
             f"there is no checkpoint in {root}; pass missing_ok=True if this may be the first run"
         )
 
-    parts = _manifest(checkpoint)
-    resized = len(parts) != runtime.size()
-    if resized:
-        part = together(_WHAT, lambda: _average(checkpoint, parts, state))
+    size, parts = _manifest(checkpoint)
+    means: dict[str, ModelMean] = {}
+    if size == runtime.size():
+        part = together(_WHAT, lambda: _own_part(checkpoint, parts[0]))
     else:
-        part = together(_WHAT, lambda: _own_part(checkpoint, parts))
-    _state.restore(state, part, _WHAT)
+        part, means = together(_WHAT, lambda: _average(checkpoint, parts, state))
+    _state.restore(state, part, _WHAT, then=[mean.settle for mean in means.values()])
 
     if runtime.rank() == 0:
-        if resized:
-            _log.warning("%s was saved by %d ranks: loaded their average", checkpoint, len(parts))
+        if size != runtime.size():
+            _log.warning("%s was saved by %d ranks: loaded their average", checkpoint, size)
+        if newest in found.not_finite:
+            _log.warning(
+                "%s is not finite. %s", checkpoint, _layout.advice(root, found.last_finite())
+            )
         if unused := sorted(part["kinds"].keys() - state.keys()):
             _log.warning("%s also holds %s, which state does not ask for", checkpoint, unused)
     return part["values"]
 
 
-def _newest(root: Path) -> Path | None:
-    finished, _ = _layout.survey(root, _WHAT)
-    if finished:
-        return _layout.folder(root, finished[-1])
-    return root if any(gathered(_WHAT, lambda: _layout.holds_parts(root))) else None
+def _choose(root: Path, newest: int | None) -> Path | None:
+    if newest is None:
+        return (
+            root
+            if _first_to_see(lambda: _layout.is_checkpoint(root, runtime.rank())) >= 0
+            else None
+        )
+    checkpoint = _layout.folder(root, newest)
+    together(_WHAT, lambda: _layout.check_none_inside(checkpoint) if runtime.rank() == 0 else None)
+    return checkpoint
 
 
-def _manifest(checkpoint: Path) -> list[dict[str, Any]]:
-    """Read by one rank, since a kill may have left some hosts without their copy."""
+def _first_to_see(sees: Callable[[], bool]) -> int:
+    """The lowest rank on which it is true, or -1."""
+    return decided(_WHAT, sees, lambda seen: [seen.index(True) if any(seen) else -1] * len(seen))
+
+
+def _manifest(checkpoint: Path) -> tuple[int, list[dict[str, Any]]]:
+    """How many ranks saved it, and the entries of the parts that this rank reads."""
     path = checkpoint / _layout.MANIFEST
-    visible = gathered(_WHAT, path.exists)
-    if not any(visible):
+    # A kill may have left some hosts without their copy.
+    if (reader := _first_to_see(path.exists)) < 0:
         raise _layout.damaged(path, "is missing")
-    reader = visible.index(True)
+
+    def deal(results: list[Any]) -> list[Any]:
+        parts = results[reader]
+        if len(parts) == len(results):
+            return [(len(parts), [part]) for part in parts]
+        return [(len(parts), parts)] * len(results)
+
     reads = runtime.rank() == reader
-    return gathered(_WHAT, lambda: _layout.read_manifest(checkpoint) if reads else [])[reader]
+    return decided(_WHAT, lambda: reads and _layout.read_manifest(checkpoint), deal)
 
 
-def _own_part(checkpoint: Path, parts: list[dict[str, Any]]) -> dict[str, Any]:
-    rank = runtime.rank()
-    _require(checkpoint, rank, "each rank must run on the host where it saved")
-    return _layout.read_part(checkpoint, rank, parts[rank])
+def _own_part(checkpoint: Path, expected: dict[str, Any]) -> dict[str, Any]:
+    _require(checkpoint, runtime.rank(), "each rank must run on the host where it saved")
+    return _layout.read_part(checkpoint, runtime.rank(), expected)
 
 
 def _average(
     checkpoint: Path, parts: list[dict[str, Any]], state: Mapping[str, Any]
-) -> dict[str, Any]:
+) -> tuple[dict[str, Any], dict[str, ModelMean]]:
     """A part made of the mean of all objects, rank 0's plain values, and no random states."""
     for rank in range(len(parts)):
         _require(checkpoint, rank, f"all {len(parts)} parts must be copied to every host first")
     # Ranks that shared one random state would draw the same numbers, so each keeps its own.
     generators = {name: item for name, item in state.items() if isinstance(item, torch.Generator)}
-    mean = Mean("state")
+    models = {n: ModelMean(f"state[{n!r}]", model) for n, model in _state.modules_in(state).items()}
+    means = {name: models.get(name) or Mean(f"state[{name!r}]") for name in state}
     for rank, expected in reversed(list(enumerate(parts))):
         part = _layout.read_part(checkpoint, rank, expected)
-        saved = part.pop("objects")
-        mean.add({name: saved[name] for name in state if name in saved})
-    own = {name: generator.get_state() for name, generator in generators.items()}
-    return {**part, "objects": {**mean.result(), **own}, "random": None}
+        for name in means.keys() & part["objects"].keys():
+            means[name].add(part["objects"][name])
+    objects = {name: means[name].result() for name in means.keys() & part["objects"].keys()}
+    objects |= {name: generator.get_state() for name, generator in generators.items()}
+    return {**part, "objects": objects, "random": None}, models
 
 
 def _require(checkpoint: Path, rank: int, rule: str) -> None:

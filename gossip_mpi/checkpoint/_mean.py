@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from gossip_mpi._ops import mean_model
+from gossip_mpi._ops.mean_model import Rule
 from gossip_mpi.errors import GossipError
 
 
@@ -57,7 +59,9 @@ class Mean:
                 "ranks that saved it, or leave it out"
             )
         exact = not (value.is_floating_point() or value.is_complex())
-        wide = value.to(torch.promote_types(value.dtype, torch.int64 if exact else torch.float64))
+        wide = value.to(
+            torch.int64 if exact else torch.cdouble if value.is_complex() else torch.double
+        )
         if self._count:
             # Torch adds a sparse tensor to a dense one, but not the other way around.
             wide = self._sum + wide if wide.is_sparse else wide + self._sum
@@ -65,6 +69,45 @@ class Mean:
         self._count += 1
 
 
+class ModelMean:
+    """As `Mean`, for a model. Load `result` and call `settle` to get what `gm.averaged` gives."""
+
+    def __init__(self, where: str, model: torch.nn.Module) -> None:
+        self._model, self._mean = model, Mean(where)
+        rules, tensors = mean_model.rules(model), self._tensors()
+        self._special = {key for key, tensor in tensors.items() if tensor in rules}
+        self._needed = {key for key, t in tensors.items() if rules.get(t) is Rule.OBSERVED}
+        self._needed |= {key for key in tensors if key.endswith("running_mean")}
+        self._agents: list[dict[str, torch.Tensor]] = []
+        self._last: dict[str, Any] = {}
+        self._differing: set[str] = set()
+
+    def add(self, saved: dict[str, Any]) -> None:
+        for key, value in self._last.items():
+            dense = isinstance(value, torch.Tensor) and mean_model.is_dense(value)
+            if dense and not value.equal(saved.get(key, value)):
+                self._differing.add(key)
+        self._last = saved
+        self._agents.append({key: saved[key].clone() for key in self._needed & saved.keys()})
+        self._mean.add({key: value for key, value in saved.items() if key not in self._special})
+
+    def result(self) -> dict[str, Any]:
+        means = self._mean.result()
+        self._last.update({key: means[key] for key in self._differing & means.keys()})
+        return self._last
+
+    def settle(self) -> None:
+        tensors = self._tensors()  # Loading may have replaced some.
+        agents = [{tensors[key]: value for key, value in own.items()} for own in self._agents]
+        mean_model.settle(
+            self._model, {t for k, t in tensors.items() if k in self._differing}, agents
+        )
+
+    def _tensors(self) -> dict[str, torch.Tensor]:
+        state = self._model.state_dict(keep_vars=True)
+        return {key: value for key, value in state.items() if isinstance(value, torch.Tensor)}
+
+
 def _is_quantity(tensor: torch.Tensor) -> bool:
     """Masks and raw bytes, such as a generator's state, have no mean."""
-    return tensor.dtype not in (torch.bool, torch.uint8)
+    return tensor.dtype not in (torch.bool, torch.uint8) and not tensor.is_quantized

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,8 @@ from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from gossip_mpi._ops.mean_model import is_dense
+from gossip_mpi._ops.models import warn_of_sync_batch_norm
 from gossip_mpi.checkpoint._together import together
 from gossip_mpi.data import ShardSampler, _random_states
 from gossip_mpi.errors import GossipError
@@ -29,6 +31,8 @@ def check_arguments(directory: str | os.PathLike[str], state: Mapping[str, Any])
     for name, item in state.items():
         if hasattr(item, "state_dict") and not hasattr(item, "load_state_dict"):
             raise ValueError(f"state[{name!r}] has a state_dict but no load_state_dict: add one")
+        if isinstance(item, Module):
+            warn_of_sync_batch_norm(item)
     return Path(directory)
 
 
@@ -54,8 +58,32 @@ def capture(state: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def restore(state: Mapping[str, Any], part: dict[str, Any], what: str) -> None:
-    """Every rank calls this. If one fails, all are left as they were."""
+def modules_in(state: Mapping[str, Any]) -> dict[str, Module]:
+    return {name: _uncompiled(item) for name, item in state.items() if isinstance(item, Module)}
+
+
+def not_finite(state: Mapping[str, Any], part: dict[str, Any]) -> str | None:
+    """The name of a tensor that shows divergence. Masks and empty ranges hold inf on purpose."""
+    named = {name: item for name, item in state.items() if isinstance(item, Parameter)}
+    for name, module in modules_in(state).items():
+        named |= module.named_parameters(name)
+    trained = (n for n, p in _tensors(named) if p.requires_grad and p.isinf().any())
+    saved = (n for n, t in _tensors(part["objects"] | part["values"]) if t.isnan().any())
+    return next(saved, None) or next(trained, None)
+
+
+def _tensors(value: Any, where: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+    if isinstance(value, dict | list | tuple):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _tensors(item, f"{where}.{key}")
+    elif isinstance(value, torch.Tensor) and is_dense(value) and not value.is_meta:
+        yield where[1:], value
+
+
+def restore(
+    state: Mapping[str, Any], part: dict[str, Any], what: str, then: list[Callable[[], None]]
+) -> None:
+    """Every rank calls this. If loading or `then` fails on one, all are left as they were."""
     objects = objects_in(state)
     together(what, lambda: _check_fit(state, objects, part))
     # Samplers were tried on copies. They come last, since one in use could not be put back.
@@ -67,6 +95,8 @@ def restore(state: Mapping[str, Any], part: dict[str, Any], what: str) -> None:
     def apply() -> None:
         for name, item in others.items():
             _set_or_explain(name, item, part["objects"][name])
+        for finish in then:
+            finish()
         if part["random"] is not None:
             _random_states.restore(part["random"])
 

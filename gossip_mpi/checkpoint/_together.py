@@ -1,33 +1,119 @@
-"""Turns a failure on one rank into the same error on all, so that none is left waiting."""
+"""Runs a function in stages, each of which succeeds on all ranks or raises on all.
+
+After each stage every rank reports to rank 0 and gets one answer, so traffic is linear in ranks.
+"""
 
 from __future__ import annotations
 
+import functools
+import itertools
+import json
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, ParamSpec, TypeVar
 
-from gossip_mpi._ops.everyone import allgather_objects
-from gossip_mpi.errors import GossipError
+import torch
 
+from gossip_mpi._job import runtime
+from gossip_mpi._ops import collectives
+from gossip_mpi._ops.calls import call
+from gossip_mpi._ops.survival import atomic
+from gossip_mpi._transport.channel import Link, Steps
+from gossip_mpi.errors import GossipError, Interrupted
+
+P = ParamSpec("P")
 T = TypeVar("T")
+Decide = Callable[[list[Any]], list[Any]]
+
+_stages = itertools.count()
+# An interruption, such as Ctrl-C, is held back until no other rank waits for this one.
+_held: list[BaseException] = []
+
+
+def in_stages(function: Callable[P, T]) -> Callable[P, T]:
+    """Marks a function that calls `together` or `decided`."""
+
+    @atomic
+    @functools.wraps(function)
+    def attempt(*arguments: P.args, **options: P.kwargs) -> T:
+        global _stages
+        _stages = itertools.count()
+        return function(*arguments, **options)
+
+    @functools.wraps(function)
+    def whole(*arguments: P.args, **options: P.kwargs) -> T:
+        try:
+            return attempt(*arguments, **options)
+        finally:
+            if _held:
+                raise _held.pop()
+
+    return whole
 
 
 def together(what: str, action: Callable[[], T], error: type[Exception] = GossipError) -> T:
     """Runs `action` on every rank, and returns this rank's result once all have succeeded."""
-    cause = problem = None
+    results: list[T] = []
+    decided(what, lambda: results.append(action()), list, error)
+    return results[0]
+
+
+def decided(
+    what: str, action: Callable[[], Any], decide: Decide, error: type[Exception] = GossipError
+) -> Any:
+    """This rank's entry of `decide(every rank's result of action)`. JSON must hold both."""
+    cause = problem = result = None
     try:
         result = action()
     except Exception as failure:
         cause = failure
         explained = isinstance(failure, (GossipError, OSError, error))
         problem = str(failure) if explained else f"{type(failure).__name__}: {failure}"
-    problems = allgather_objects(problem, what)
-    failed = [rank for rank, text in enumerate(problems) if text is not None]
-    if failed:
+    except BaseException as interruption:
+        _hold(interruption)
+        problem = f"it was interrupted by {type(interruption).__name__}"
+
+    def answer(reports: list[Any]) -> list[Any]:
+        failed = [rank for rank, (text, _) in enumerate(reports) if text is not None]
+        if not failed:
+            return [(None, entry) for entry in decide([value for _, value in reports])]
         others = f" (and {len(failed) - 1} more)" if len(failed) > 1 else ""
-        raise error(f"{what} failed on rank {failed[0]}{others}: {problems[failed[0]]}") from cause
+        message = f"{what} failed on rank {failed[0]}{others}: {reports[failed[0]][0]}"
+        return [(message, None)] * len(reports)
+
+    steps = functools.partial(_ask_rank_0, (problem, result), answer)
+    handle = call(what, steps, lambda reply: reply, async_op=True, detail=f"stage {next(_stages)}")
+    try:
+        problem, result = handle.wait()
+    except GossipError:
+        raise
+    except BaseException as interruption:
+        _hold(interruption)
+        problem, result = handle.wait()
+    if problem:
+        raise error(problem) from cause
     return result
 
 
-def gathered(what: str, action: Callable[[], T]) -> list[T]:
-    """Every rank's result of `action`, which JSON must be able to hold."""
-    return allgather_objects(together(what, action), what)
+def _hold(interruption: BaseException) -> None:
+    # A second Ctrl-C goes through at once.
+    if _held or isinstance(interruption, Interrupted):
+        raise interruption
+    _held.append(interruption)
+
+
+def _ask_rank_0(report: Any, answer: Decide, link: Link, header: str) -> Steps:
+    def encoded(value: Any) -> torch.Tensor:
+        return torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+
+    yield from collectives.agree(link, header)
+    own, others = encoded(report), range(1, runtime.size())
+    if runtime.rank() > 0:
+        yield from collectives.gather(link, own, [], [0])
+        return json.loads((yield from collectives.gather(link, own, [0], []))[0].numpy().tobytes())
+    inbox = yield from collectives.gather(link, own, others, [])
+    answers = answer([json.loads(text.numpy().tobytes()) for text in (own, *inbox.values())])
+    texts = {peer: encoded(answers[peer]) for peer in others}
+    # As `gather` expects it: the length, and then the text.
+    yield [link.send(torch.tensor(t.shape, device="cpu"), peer) for peer, t in texts.items()]
+    yield [link.send(text, peer) for peer, text in texts.items()]
+    return answers[0]

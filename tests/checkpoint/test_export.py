@@ -1,11 +1,15 @@
 """The exported file is the averaged model, and torch alone reads it."""
 
+import shutil
+
 import pytest
 import torch
 from torch import nn
 
 import gossip_mpi as gm
-from tests.checkpoint.helpers import disk_full_after, names, plain, trained
+from gossip_mpi.checkpoint import _files, _layout
+from tests.checkpoint.helpers import disk_full_after, names, on_rank_0, plain, trained
+from tests.models import MODELS
 
 pytestmark = pytest.mark.mpi
 
@@ -25,12 +29,12 @@ def test_export_is_the_mean_of_all_ranks(shared_path):
     expected = {key: values.mean(0) for key, values in stacked.items()}
     expected["1.running_var"] += stacked["1.running_mean"].var(0, correction=0)
     for key, value in model.state_dict().items():
-        torch.testing.assert_close(exported[key], expected[key].to(value.dtype))
+        torch.testing.assert_close(exported[key], expected[key].to(value.dtype), atol=1e-6, rtol=0)
     with gm.averaged(model):
         assert plain(model) == plain(exported)
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(3)
 def test_compiled_and_tied_models_load_into_plain_ones(shared_path):
     def build():
         model = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 5, bias=False))
@@ -49,7 +53,7 @@ def test_compiled_and_tied_models_load_into_plain_ones(shared_path):
     assert exported["0.weight"].data_ptr() == exported["1.weight"].data_ptr()
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(3)
 def test_a_failed_export_raises_on_all_and_keeps_the_old_file(shared_path):
     path, model = shared_path / "model.pt", trained(1)["model"]
     gm.checkpoint.export(trained(0)["model"], path)
@@ -60,3 +64,25 @@ def test_a_failed_export_raises_on_all_and_keeps_the_old_file(shared_path):
     assert names(shared_path) == ["model.pt"]
     with pytest.raises(ValueError, match="must be the model, not OrderedDict"):
         gm.checkpoint.export(model.state_dict(), path)
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("name", MODELS)
+def test_export_and_resuming_on_another_size_give_the_averaged_model(name, shared_path):
+    build = MODELS[name][0]
+    model, fresh = build(gm.rank()), build(0)
+    checkpoint = gm.checkpoint.save(shared_path, {"model": model})
+    gm.checkpoint.export(model, shared_path / "model.pt")
+    with gm.averaged(model):
+        expected = model.state_dict()
+    assert plain(torch.load(shared_path / "model.pt")) == plain(expected)
+
+    # Six ranks that hold each model twice have the same mean.
+    with on_rank_0() as here:
+        if here:
+            for rank in range(3):
+                shutil.copy(_layout.part(checkpoint, rank), _layout.part(checkpoint, rank + 3))
+            parts = [_files.fingerprint(_layout.part(checkpoint, rank)) for rank in range(6)]
+            _layout.finish(checkpoint, parts, 0)
+    gm.checkpoint.load(shared_path, {"model": fresh})
+    torch.testing.assert_close(fresh.state_dict(), expected, atol=1e-5, rtol=0)

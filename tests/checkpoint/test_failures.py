@@ -1,18 +1,25 @@
 """Kills, full disks, damaged files and wrong arguments lose nothing, and raise on every rank."""
 
+import contextlib
+import errno
 import fcntl
 import hashlib
 import io
+import itertools
 import json
 import os
 import shutil
+import stat
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
 import gossip_mpi as gm
+from gossip_mpi._job.world import World
+from gossip_mpi._ops import collectives
 from tests.checkpoint.helpers import (
     Holder,
     disk_full_after,
@@ -36,7 +43,7 @@ def refused(directory, state, message):
     assert (plain(state), random_states()) == before
 
 
-@on_ranks(1, 2)
+@on_ranks(1, 3)
 @pytest.mark.parametrize("earlier", [0, 1])
 def test_every_moment_of_a_save_leaves_a_whole_checkpoint(earlier, shared_path):
     """Copies the directory after each file operation of any rank: what a kill would leave."""
@@ -79,6 +86,140 @@ def test_every_moment_of_a_save_leaves_a_whole_checkpoint(earlier, shared_path):
     assert outcomes == ({0, 1} if earlier else {2, 1})
 
 
+@contextlib.contextmanager
+def failing_at(moment, failure):
+    """Raises once, in place of the file operation or wait of that number. Yields what it hit."""
+    operations = (io.open, os.mkdir, os.open, os.replace, os.unlink, os.rmdir, os.fsync, os.utime)
+    count, hit = itertools.count(), []
+
+    def watch(frame, event, function):
+        waits = event == "call" and frame.f_code is World.wait.__code__
+        if (waits or (event == "c_call" and function in operations)) and next(count) == moment:
+            hit.append("wait" if waits else function.__name__)
+            raise failure
+
+    sys.setprofile(watch)
+    try:
+        yield hit
+    finally:
+        sys.setprofile(None)
+
+
+@on_ranks(3)
+@pytest.mark.parametrize(("victim", "failure"), [(0, KeyboardInterrupt()), (2, MemoryError())])
+def test_a_save_cut_short_at_any_point_loses_nothing(victim, failure, shared_path):
+    model, seen = torch.nn.Linear(1, 1), set()
+    gm.checkpoint.save(shared_path, {"model": model, "moment": -1}, keep=1)
+    for moment in itertools.count():
+        raised = None
+        try:
+            with failing_at(moment if gm.rank() == victim else -1, failure) as hit:
+                gm.checkpoint.save(shared_path, {"model": model, "moment": moment}, keep=1)
+        except (gm.GossipError, type(failure)) as error:
+            raised = error
+        if not gm.allreduce(bool(hit), op="max"):
+            break
+        seen.update(hit)
+        if hit and isinstance(failure, KeyboardInterrupt):
+            assert raised is failure
+        loaded = gm.checkpoint.load(shared_path, {"model": model})["moment"]
+        assert loaded == moment or (raised and loaded == -1)
+        newest = gm.checkpoint.save(shared_path, {"model": model, "moment": -1}, keep=1)
+        with on_rank_0():
+            assert names(shared_path) == [newest.name]
+    assert gm.rank() != victim or {"wait", "open", "fsync"} <= seen
+
+
+@on_ranks(1, 3)
+@pytest.mark.parametrize("spoiled", ["weight", "infinite weight", "statistic", "momentum"])
+def test_the_last_finite_checkpoint_is_kept(spoiled, shared_path, caplog):
+    state = trained(0)
+    model, optimizer = state.values()
+    model.register_buffer("mask", torch.tensor(-torch.inf))
+    *_, finite = (gm.checkpoint.save(shared_path, state) for _ in range(2))
+    assert not caplog.messages
+    tensor = {
+        "statistic": model[1].running_var,
+        "momentum": optimizer.state[model[0].bias]["momentum_buffer"],
+    }
+    if gm.rank() == gm.size() - 1:
+        value = torch.inf if "infinite" in spoiled else torch.nan
+        tensor.get(spoiled, model[0].weight).data[0] = value
+    saved = [gm.checkpoint.save(shared_path, state) for _ in range(3)]
+    assert names(shared_path) == [path.name for path in (finite, *saved[1:])]
+    gm.checkpoint.load(shared_path, state)
+    assert len(caplog.messages) == (4 if gm.rank() == 0 else 0)
+    assert all("not finite" in text and str(finite) in text for text in caplog.messages)
+
+    gm.checkpoint.load(finite, state)
+    healed = gm.checkpoint.save(shared_path, state, keep=1)
+    assert names(shared_path) == [healed.name]
+
+
+def emptied(checkpoint):
+    shutil.rmtree(checkpoint)
+    checkpoint.mkdir()
+
+
+def dangling(checkpoint):
+    shutil.rmtree(checkpoint)
+    checkpoint.symlink_to("unmounted")
+
+
+@on_ranks(1, 3)
+@pytest.mark.parametrize("damage", [emptied, dangling])
+def test_a_newest_checkpoint_that_is_gone_is_named(damage, shared_path):
+    older, newest = (gm.checkpoint.save(shared_path, trained(seed)) for seed in (0, 1))
+    with on_rank_0() as here:
+        if here:
+            damage(newest)
+    for path in (shared_path, newest):
+        refused(path, trained(2), str(newest))
+    # What is gone does not count as one of the two that are kept.
+    gm.checkpoint.save(shared_path, trained(3))
+    assert (older / "manifest.json").exists()
+
+
+@on_ranks(1, 3)
+@pytest.mark.parametrize("outer", [0, 1])
+def test_a_checkpoint_inside_another_is_named(outer, shared_path):
+    saved = [gm.checkpoint.save(shared_path, trained(seed)) for seed in (0, 1)]
+    inner = gm.checkpoint.save(saved[outer], {**trained(2), "seed": 2})
+    refused(shared_path, trained(3), f"{inner} was saved inside another")
+    assert gm.checkpoint.load(inner, trained(3)) == {"seed": 2}
+
+
+@on_ranks(1, 3)
+@pytest.mark.parametrize("code", [errno.EINVAL, errno.ENOTSUP, errno.EIO])
+def test_a_file_system_that_refuses_to_sync_a_directory(code, shared_path, monkeypatch):
+    def only_files(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(os, "fsync", only_files)
+    if code == errno.EIO:
+        with pytest.raises(gm.GossipError, match="Input/output error"):
+            gm.checkpoint.save(shared_path, {})
+    else:
+        gm.checkpoint.save(shared_path, {"epoch": 1})
+        gm.checkpoint.export(trained(0)["model"], shared_path / "model.pt")
+        assert gm.checkpoint.load(shared_path, {}) == {"epoch": 1}
+
+
+@on_ranks(4)
+def test_bookkeeping_is_not_repeated_by_every_rank(shared_path, monkeypatch):
+    gm.checkpoint.save(shared_path, {})
+    removed, unlink = [], os.unlink
+    monkeypatch.setattr(os, "unlink", lambda path: (removed.append(path.name), unlink(path)))
+    with mock.patch.object(collectives, "gather", wraps=collectives.gather) as gather:
+        gm.checkpoint.save(shared_path, {}, keep=1)
+        gm.checkpoint.load(shared_path, {})
+    # By rank 0, and by the rank that made the folder.
+    assert gm.allreduce(removed.count("manifest.json"), op="sum") in (1, 2)
+    told = {peer for call in gather.call_args_list for peer in call.args[3]}
+    assert gm.rank() == 0 or told == {0}
+
+
 def test_a_rank_killed_while_it_writes(tmp_path):
     source = """
         import resource, signal
@@ -107,7 +248,7 @@ def test_a_rank_killed_while_it_writes(tmp_path):
     assert names(tmp_path / "run") == ["gossip-000003"]
 
 
-@on_ranks(2)
+@on_ranks(3)
 @pytest.mark.parametrize("length", [0, 5_000, 200_000])
 def test_a_full_disk_on_one_rank(length, shared_path):
     first = gm.checkpoint.save(shared_path, trained(0), keep=1)
@@ -131,7 +272,7 @@ def replacing(old, new):
     return lambda path: path.write_text(path.read_text().replace(old, new))
 
 
-@on_ranks(2)
+@on_ranks(3)
 @pytest.mark.parametrize(
     ("name", "damage", "message"),
     [
@@ -142,7 +283,7 @@ def replacing(old, new):
         ("manifest.json", os.unlink, "is missing"),
         ("manifest.json", lambda path: os.truncate(path, 50), "is damaged"),
         ("manifest.json", lambda path: path.write_text("[]"), "is damaged"),
-        ("manifest.json", replacing('"size": 2', '"size": 3'), "is damaged"),
+        ("manifest.json", replacing('"size": 3', '"size": 2'), "is damaged"),
         ("manifest.json", replacing('"version": 1', '"version": 2'), "has .*version 2.*upgrade"),
     ],
 )
@@ -177,7 +318,7 @@ def test_loading_runs_no_code(shared_path):
     assert not (shared_path / "ran").exists()
 
 
-@on_ranks(2)
+@on_ranks(3)
 @pytest.mark.parametrize(
     ("value", "message"),
     [
@@ -199,7 +340,7 @@ class Picky(Holder):
             raise KeyError("kind")
 
 
-@on_ranks(2)
+@on_ranks(3)
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -226,7 +367,7 @@ def test_a_state_that_does_not_fit_on_one_rank_changes_nothing(change, message, 
     refused(shared_path, state, message)
 
 
-@on_ranks(2)
+@on_ranks(3)
 def test_only_our_own_old_files_are_deleted(shared_path):
     first = gm.checkpoint.save(shared_path, {})
     theirs = [shared_path / "checkpoint-1" / "rank-00000.pt", first / "notes.txt"]
@@ -242,7 +383,7 @@ def test_only_our_own_old_files_are_deleted(shared_path):
     assert gm.checkpoint.load(shared_path, {}) == {"epoch": 4}
 
 
-@on_ranks(2)
+@on_ranks(3)
 def test_bad_arguments_on_one_rank_raise_on_all(shared_path):
     def either(good, bad):
         return bad if gm.rank() == 1 else good

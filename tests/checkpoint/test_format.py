@@ -83,8 +83,10 @@ def test_opens_on_another_number_of_ranks_as_the_average():
 
     def check(found, ours, theirs):
         assert not all(torch.equal(ours[key], theirs[key]) for key in ours)
-        for key, value in found.items():
-            torch.testing.assert_close(value, ((ours[key] + theirs[key]) / 2).to(value.dtype))
+        expected = {key: (ours[key] + theirs[key]) / 2 for key in ours}
+        if "1.running_var" in ours:
+            expected["1.running_var"] += (ours["1.running_mean"] - expected["1.running_mean"]) ** 2
+        torch.testing.assert_close(found, expected, atol=1e-6, rtol=0, check_dtype=False)
 
     saved = [part["objects"] for part in (first, second)]
     check(state["model"].state_dict(), *(one["model"] for one in saved))
