@@ -124,7 +124,7 @@ def _join_ranges(observers: list[Any], over: Over) -> None:
         ]
 
     for (end, sign), furthest in zip(ends.items(), over("max", outward), strict=True):
-        end.data = (sign * furthest).to(end).view(-1 if end.dim() else ())
+        end.data = (sign * furthest).to(end).view(end.shape if end.numel() else -1)
     binned = [m for m in observers if "histogram" in m._buffers and m.min_val.isfinite()]
     counts = over("mean", lambda own: [_rebinned(observer, own) for observer in binned])
     for observer, histogram in zip(binned, counts, strict=True):

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from gossip_mpi._job import runtime
 from gossip_mpi._ops import averaging, everyone, mean_model
@@ -40,7 +41,8 @@ def averaged_for(what: str, model: nn.Module) -> Iterator[None]:
         (m._buffers, *item) for m in model.modules() for item in m._buffers.items()
     ]
     # Swapping `data` keeps the tensors that optimizers, hooks and a pending backward refer to.
-    own = {t: t.data for t in (*model.parameters(), *model.buffers()) if mean_model.is_dense(t)}
+    tensors = (*model.parameters(), *model.buffers())
+    own = {t: t.data for t in tensors if mean_model.is_dense(t) and not is_lazy(t)}
     try:
         # Only inference mode may write to a tensor that was made in it.
         with torch.inference_mode(any(map(Tensor.is_inference, own.values()))):

@@ -48,7 +48,8 @@ class Mean:
             if last.is_floating_point() or last.is_complex():
                 return (self._sum / self._count).to(last.dtype)
             # Relative to one of the values, since float64 cannot hold every int64.
-            return last + ((self._sum - last.long() * self._count) / self._count).round().to(last)
+            shift = (self._sum - last.long() * self._count) / self._count
+            return (last.long() + shift.round().long()).to(last)
         return last
 
     def _add_tensor(self, value: torch.Tensor) -> None:
