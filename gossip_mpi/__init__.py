@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from gossip_mpi._job.runtime import device, init, local_rank, local_size, rank, size
+from gossip_mpi._job.runtime import device, init, local_rank, local_size, rank, shutdown, size
 from gossip_mpi.errors import GossipError
 
 if TYPE_CHECKING:
@@ -41,6 +41,7 @@ __all__ = [
     "on_loss",
     "optim",
     "rank",
+    "shutdown",
     "simulate",
     "size",
     "topology",

@@ -1,10 +1,5 @@
 """The error that the library raises when ranks cannot work together."""
 
-# In a job that survives, mpiexec can return 0 although all ranks died, so they say if they did not.
-FINISHED = "gossip_mpi: all survivors have finished"
-# After these words `gossip-mpi run` ends an mpiexec that does not end by itself.
-ABORTING = "gossip_mpi: stopping all ranks"
-
 
 class GossipError(RuntimeError):
     """Ranks disagree, one has left or timed out, or a value is not finite."""

@@ -6,22 +6,34 @@ import array
 import atexit
 import faulthandler
 import io
+import logging
+import math
 import os
 import sys
 import threading
 import time
 from collections.abc import Callable
 from types import TracebackType
+from typing import Any, NoReturn
 
+from gossip_mpi._job import fate
 from gossip_mpi._job.world import World
 from gossip_mpi._transport.library import MPI, before_failing_exit
-from gossip_mpi.errors import ABORTING, FINISHED
+from gossip_mpi.errors import GossipError
+
+log = logging.getLogger("gossip_mpi")
 
 UNEVEN_STEPS_CURE = (
     "If the ranks took different numbers of steps, put the training loop inside `with opt.join():`."
 )
+_SHUT_DOWN = (
+    "this rank has left the job, by gm.shutdown() or MPI.Finalize(), and cannot join it again; "
+    "make that call last"
+)
+_FORKED = "a forked child of a rank cannot communicate; call this in the rank itself"
 _PING_SECONDS = 1.0
 _ABORT_SECONDS = 5
+_REPORT_SECONDS = 30
 # The buffers of a request that a loss has cut short.
 _kept: list[object] = []
 
@@ -34,7 +46,7 @@ def uneven_steps(fewest: int, most: int) -> str:
 
 
 def install(world: World) -> None:
-    pid = os.getpid()
+    pid, failing = os.getpid(), False
     report, report_in_thread = sys.excepthook, threading.excepthook
 
     def crash(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
@@ -51,24 +63,57 @@ def install(world: World) -> None:
         if arguments.thread is world.thread:
             _abort(f"the progress thread of rank {world.rank} failed")
 
-    def leave(*_: object) -> None:
-        if os.getpid() != pid or world.left or MPI.Is_finalized():
+    def before_finalize(*_: object) -> None:
+        if os.getpid() != pid or failing or MPI.Is_finalized():
             return
         # An uncaught exception whose hook another library replaced. pytest sets the same name.
-        if hasattr(sys, "last_value") and "pytest" not in sys.modules:
+        if world.size > 1 and hasattr(sys, "last_value") and "pytest" not in sys.modules:
             _abort(f"rank {world.rank} failed, which ends the job")
-        _leave(world)
+        if not world.left and (complaint := leave(world)) and world.rank == 0:
+            _abort(complaint)
+
+    def at_exit() -> None:
+        before_finalize()
+        if world.recovery.enabled and os.getpid() == pid and not failing:
+            fate.tell(fate.FINISHED, _REPORT_SECONDS)
 
     def exit_under_mpi4py() -> None:
-        world.left = True
+        nonlocal failing
+        failing = world.left = True
         print(f"gossip_mpi: rank {world.rank} failed, which ends the job", file=sys.stderr)
 
+    def after_fork() -> None:
+        # The progress thread, which the child lacks, may have held the lock.
+        world.progress.lock = threading.RLock()
+        world.end(_FORKED)
+        if world.size > 1:
+            _exit_without_mpi()
+
+    os.register_at_fork(after_in_child=after_fork)
+    # MPI deletes this attribute first thing in a Finalize that the user calls.
+    MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=before_finalize), None)
     if world.size > 1:
         before_failing_exit(exit_under_mpi4py)
         sys.excepthook, threading.excepthook = crash, crash_in_thread
-        atexit.register(leave)
-        # MPI deletes this attribute first thing in a Finalize that the user calls.
-        MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=leave), None)
+        atexit.register(at_exit)
+
+
+def _exit_without_mpi() -> None:
+    """In a forked child, mpi4py's last act would be to finalize the parent's MPI, which hangs."""
+    status, plain_exit = 0, sys.exit
+
+    def noting_exit(code: Any = None) -> NoReturn:
+        nonlocal status
+        status = code if isinstance(code, int) else int(code is not None)
+        plain_exit(code)
+
+    def exit_now() -> None:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(1 if hasattr(sys, "last_value") else status)
+
+    sys.exit = noting_exit
+    atexit.register(exit_now)
 
 
 def _abort(reason: str = "") -> None:
@@ -78,33 +123,41 @@ def _abort(reason: str = "") -> None:
     )
     if reason:
         print(f"gossip_mpi: {reason}", file=sys.stderr)
-    print(ABORTING, file=sys.stderr)
     sys.stdout.flush()
     sys.stderr.flush()
+    fate.tell(fate.ABORTING, 1)
     time.sleep(0.2)  # Launchers drop the output that they have not forwarded yet.
     MPI.COMM_WORLD.Abort(1)
 
 
-def _leave(world: World) -> None:
+def leave(world: World, cause: BaseException | None = None) -> str | None:
+    """Waits for all ranks and ends this one's part. Returns what was wrong with their steps."""
+    if isinstance(cause, Exception):
+        # A rank that needs this one would end the job before the traceback shows.
+        log.warning("rank %d shuts down during an exception", world.rank, exc_info=cause)
     world.left = True
     world.progress.has_work.set()
     if world.thread:
         world.thread.join()
     sys.stdout.flush()
-
-    most, fewest, reported = _wait_for_all(world)
-    if world.recovery.enabled:
-        mine = {"steps": world.steps_taken, "raised": world.raised}
-        everyone = world.recovery.finish(mine, lambda: _wait_for_all(world))
-        steps = [counts["steps"] for counts in everyone]
-        most, fewest, reported = max(steps), min(steps), any(c["raised"] for c in everyone)
-    else:
-        _drain(world)
-    if most != fewest and not reported and world.rank == 0:
-        _abort(uneven_steps(fewest, most))
-    if world.recovery.enabled and world.rank == 0:
-        print(f"{FINISHED}, {world.size} of {world.recovery.first_size} ranks", file=sys.stderr)
-        sys.stderr.flush()
+    try:
+        most, fewest, reported = _wait_for_all(world)
+        if world.recovery.enabled:
+            mine = {"steps": world.steps_taken, "raised": world.raised}
+            everyone = world.recovery.finish(mine, lambda: _wait_for_all(world))
+            steps = [counts["steps"] for counts in everyone]
+            most, fewest, reported = max(steps), min(steps), any(c["raised"] for c in everyone)
+            if world.rank == 0:
+                survivors = f"{world.size} of {world.recovery.first_size} ranks"
+                print(f"gossip_mpi: all survivors have finished, {survivors}", file=sys.stderr)
+        else:
+            _drain(world)
+    except GossipError as error:
+        _abort(str(error))
+    finally:
+        # The communicator is not freed, or a late probe could reach the next one that MPI makes.
+        world.end(_SHUT_DOWN)
+    return uneven_steps(fewest, most) if most != fewest and not reported else None
 
 
 def _wait_for_all(world: World) -> tuple[int, int, int]:
@@ -140,18 +193,22 @@ def _wait_for_all(world: World) -> tuple[int, int, int]:
 def _drain(world: World) -> None:
     # Finalize may hang on a message that nobody receives, so every rank takes in what is left.
     def drain() -> bool:
-        world.watchdog.discard()
+        world.watchdog.discard(MPI.ANY_SOURCE, MPI.ANY_TAG)
         return world.progress.poll()
 
     for channel in world.channels:
-        channel.close("the job has ended")
-    _until(lambda: world.progress.idle and world.watchdog.settled(), drain)
+        channel.close(_SHUT_DOWN)
+    _until(lambda: world.progress.idle and world.watchdog.settled(), drain, world.timeout)
     everyone_drained = world.comm.Ibarrier()
-    _until(lambda: everyone_drained.Test() and world.watchdog.settled(), drain)
+    _until(lambda: everyone_drained.Test() and world.watchdog.settled(), drain, world.timeout)
 
 
-def _until(finished: Callable[[], bool], poll: Callable[[], bool]) -> None:
+def _until(
+    finished: Callable[[], bool], poll: Callable[[], bool], timeout: float = math.inf
+) -> None:
     began = time.monotonic()
     while not finished():
+        if time.monotonic() - began > timeout:
+            raise GossipError(f"a rank has been frozen or cut off for {timeout:.0f} s at the end")
         if not poll():
             time.sleep(min(0.02, (time.monotonic() - began) / 10))

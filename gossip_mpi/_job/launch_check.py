@@ -16,6 +16,10 @@ _LAUNCHERS = {
 }
 
 
+def launcher_variable() -> str | None:
+    return next((name for name in _LAUNCHERS if name in os.environ), None)
+
+
 def check_before_mpi() -> None:
     """Raises under torchrun, and under a launcher that would make MPI abort as it starts."""
     if "TORCHELASTIC_RUN_ID" in os.environ:
@@ -33,7 +37,7 @@ def check_before_mpi() -> None:
 
 def check_world(size: int, library: str) -> None:
     """Raises if a launcher started several processes and MPI's world holds only this one."""
-    variable = next((name for name in _LAUNCHERS if name in os.environ), None)
+    variable = launcher_variable()
     # What is typed into the shell of `srun -n 4 --pty bash` runs once, whatever the step's size.
     typed_by_hand = "SLURM_PTY_PORT" in os.environ and os.isatty(0)
     if size == 1 and variable and os.environ[variable] != "1" and not typed_by_hand:

@@ -206,11 +206,11 @@ class Recovery:
         with contextlib.suppress(MPI.Exception):
             while not request.Test():
                 waited = time.monotonic() - began
-                if waited > self._world.timeout and not self._world.left:
+                if waited > self._world.timeout:
                     raise GossipError(
-                        f"rank {self._world.rank} has waited {waited:.0f} s for the others to "
-                        "regroup after a loss: one is slow, frozen or cut off. If it needs longer, "
-                        "raise `timeout` in gm.init()."
+                        f"rank {self.first_number(self._world.rank)} has waited {waited:.0f} s for "
+                        "the others to regroup after a loss: one is slow, frozen or cut off. If it "
+                        "needs longer, raise `timeout` in gm.init()."
                     )
                 time.sleep(min(_LONGEST_PAUSE, pace.pause(waited)))
         return bool(flags[0])

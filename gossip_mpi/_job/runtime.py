@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import multiprocessing
 import os
+import sys
 from typing import TYPE_CHECKING, Any
 
 from gossip_mpi._job import launch_check
 from gossip_mpi._job.device import choose_device
+from gossip_mpi._job.workers import PLACE, in_worker
 from gossip_mpi.errors import GossipError
 
 if TYPE_CHECKING:
@@ -15,10 +16,10 @@ if TYPE_CHECKING:
 
     from gossip_mpi._job.world import World
 
-# Worker processes read their rank's place from here, since they must not touch MPI.
-_PLACE = "GOSSIP_MPI_PLACE"
 # These carry options of `gossip-mpi run`.
 SURVIVE, TIMEOUT = "GOSSIP_MPI_SURVIVE", "GOSSIP_MPI_TIMEOUT"
+# However short the timeout, ranks may take this long to load their libraries.
+_LEAST_START_SECONDS = 300
 
 _world: World | None = None
 _comm: Any = None
@@ -41,9 +42,11 @@ def init(comm: Any = None, *, timeout: float = 1800, survive: bool = False) -> N
     survive = survive or os.environ.get(SURVIVE) == "1"
     if not timeout > 0:
         raise ValueError(f"timeout is {timeout}; give a positive number of seconds")
-    if _in_worker():
+    if in_worker():
         return
     if _world is not None:
+        if _world.left:
+            _world.check()
         if comm is not None and comm != _comm:
             raise GossipError("gm.init() was already called with another communicator")
         if survive and not _world.recovery.enabled and _world.size > 1:
@@ -57,7 +60,7 @@ def init(comm: Any = None, *, timeout: float = 1800, survive: bool = False) -> N
 
     if comm is not None and not (isinstance(comm, library.MPI.Intracomm) and comm):
         raise TypeError(f"comm is {comm!r}; give an mpi4py intracommunicator that has this rank")
-    library.start()
+    library.start(max(timeout, _LEAST_START_SECONDS))
     launch_check.check_world(library.MPI.COMM_WORLD.Get_size(), library.version())
     _comm = library.MPI.COMM_WORLD if comm is None else comm
     if survive := survive and _comm.Get_size() > 1:
@@ -71,53 +74,61 @@ def init(comm: Any = None, *, timeout: float = 1800, survive: bool = False) -> N
     _world.recovery.on_loss(_publish_place)
 
 
+def shutdown() -> None:
+    """Leaves the job, as the end of the program would. Every rank calls it, or ends its program.
+
+    It waits for all ranks, stops the progress thread, and drops whatever is still in flight. MPI
+    stays usable. After it, `rank`, `size` and the like still answer, a second `shutdown` does
+    nothing, and every other call raises `GossipError`, `init` too.
+    """
+    if _world is None or _world.left or _world.ended:
+        return
+    from gossip_mpi._job import ending
+
+    if complaint := ending.leave(_world, sys.exc_info()[1]):
+        raise GossipError(complaint)
+
+
 def rank() -> int:
-    """This agent's number, from 0."""
+    """This agent's number, from 0. A rank may call it alone."""
     return _place()[0]
 
 
 def size() -> int:
-    """The number of agents."""
+    """The number of agents. A rank may call it alone."""
     return _place()[1]
 
 
 def local_rank() -> int:
-    """This agent's number among those on its host."""
+    """This agent's number among those on its host. A rank may call it alone."""
     return _place()[2]
 
 
 def local_size() -> int:
-    """The number of agents on this host."""
+    """The number of agents on this host. A rank may call it alone."""
     return _place()[3]
 
 
 def device() -> torch.device:
-    """The device to compute on: one of the host's GPUs by local rank, or else the CPU."""
+    """One of the host's GPUs, by local rank, or else the CPU. A rank may call it alone."""
     return choose_device(local_rank() if _first_local_rank is None else _first_local_rank)
 
 
 def world() -> World:
-    if _in_worker():
+    if in_worker():
         raise GossipError("a worker process cannot communicate; call this in the rank itself")
     if _world is None:
         raise GossipError("call gm.init() first, on every rank")
+    _world.check()
     return _world
 
 
-def _in_worker() -> bool:
-    # A spawned worker imports the main script before it learns its parent.
-    child = multiprocessing.parent_process() or hasattr(
-        multiprocessing.current_process(), "_inheriting"
-    )
-    return bool(child) and _PLACE in os.environ
-
-
 def _publish_place(*_: object) -> None:
-    os.environ[_PLACE] = " ".join(map(str, _place()))
+    os.environ[PLACE] = " ".join(map(str, _place()))
 
 
 def _place() -> tuple[int, ...]:
-    if _in_worker():
-        return tuple(map(int, os.environ[_PLACE].split()))
-    job = world()
+    if in_worker():
+        return tuple(map(int, os.environ[PLACE].split()))
+    job = _world or world()
     return job.rank, job.size, job.local_ranks.index(job.rank), len(job.local_ranks)

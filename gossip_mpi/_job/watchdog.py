@@ -55,7 +55,7 @@ class Watchdog:
         for peer, tag in self._unwanted.pop(channel, ()):
             self.discard(peer, tag)
 
-    def discard(self, peer: int = MPI.ANY_SOURCE, tag: int = MPI.ANY_TAG) -> None:
+    def discard(self, peer: int, tag: int) -> None:
         status = MPI.Status()
         with self._world.progress.guard():
             while message := self._world.comm.Improbe(peer, tag, status):

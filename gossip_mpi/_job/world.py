@@ -26,7 +26,8 @@ class World(Place):
         self.watchdog = Watchdog(self)
         self.recovery = Recovery(self, self.watchdog)
         self._poller = Poller(self, self.watchdog, self.recovery)
-        self.poll = self._poller.poll
+        # Why this process can no longer communicate.
+        self.ended: str | None = None
         # The steps of asynchronous optimizers, whose number may differ by rank.
         self.free_steps = 0
         self.raised = False
@@ -43,8 +44,23 @@ class World(Place):
                 library.thread_level(),
             )
 
+    def check(self) -> None:
+        if self.ended:
+            raise GossipError(self.ended)
+
+    def end(self, reason: str) -> None:
+        """Makes every later use raise `reason`. It touches neither MPI nor the lock."""
+        self.ended = reason
+        for channel in self.channels:
+            channel.closed, channel.interrupted = reason, False
+
+    def poll(self) -> bool:
+        self.check()
+        return self._poller.poll()
+
     def open_channel(self, tags: int) -> Channel:
         """Every rank must call this, in the same order."""
+        self.check()
         self.recovery.check_era()
         if self.next_tag + tags > self.last_tag:
             raise GossipError("this job has used up MPI's message tags; build fewer optimizers")
@@ -64,6 +80,7 @@ class World(Place):
         meanwhile: Callable[[], object] | None = None,
     ) -> None:
         """Returns when all items are done, or raises with the reason why they cannot be."""
+        self.check()
         outer = self.waiting
         try:
             if not all(item.done for item in items):

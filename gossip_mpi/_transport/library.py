@@ -1,36 +1,88 @@
-"""Loads the MPI library without starting it, and says what it can do."""
+"""Loads and starts the MPI library, each as late as possible, and says what it can do."""
 
 import contextlib
 import ctypes
+import functools
+import importlib
 import os
 import re
+import sys
+import threading
 from collections.abc import Callable
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import mpi4py
 import mpi4py.run
 
 from gossip_mpi.errors import GossipError
 
-mpi4py.rc.initialize = False
-mpi4py.rc.finalize = True
 
-try:
+@functools.cache
+def _load() -> ModuleType:
+    mpi4py.rc.initialize = False
+    mpi4py.rc.finalize = True
+    try:
+        return importlib.import_module("mpi4py.MPI")
+    except (ImportError, RuntimeError) as error:
+        raise ImportError(
+            "no MPI library could be loaded. Load your cluster's MPI module, or run "
+            "`pip install mpich` on a machine that has none."
+        ) from error
+
+
+class _Unloaded:
+    """Loads MPI at its first use. Until then, a user's own import of it still starts it."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        setattr(self, name, value := getattr(_load(), name))
+        return value
+
+
+if TYPE_CHECKING:
     from mpi4py import MPI
-except (ImportError, RuntimeError) as error:
-    raise ImportError(
-        "no MPI library could be loaded. Load your cluster's MPI module, or run "
-        "`pip install mpich` on a machine that has none."
-    ) from error
-
+else:
+    MPI = _Unloaded()
 
 # Without the second, the survivors would wait for the dead in Finalize.
 SURVIVAL_FLAGS = "--with-ft", "ulfm", "--mca", "async_mpi_finalize", "1"
 
 
-def start() -> None:
-    if not MPI.Is_initialized():
-        _avoid_ucx_under_srun()
-        MPI.Init_thread(MPI.THREAD_MULTIPLE)
+def start(timeout: float) -> None:
+    if MPI.Is_finalized():
+        raise GossipError("MPI has been finalized, and cannot start again; call gm.init() earlier")
+    if MPI.Is_initialized():
+        return
+
+    def give_up() -> None:
+        print(
+            f"gossip_mpi: MPI has not started after {timeout:.0f} s. Every rank must call "
+            "gm.init(); if one needs longer to get there, raise its `timeout`.",
+            file=sys.stderr,
+            flush=True,
+        )
+        os._exit(1)
+
+    _avoid_ucx_under_srun()
+    timer = threading.Timer(min(timeout, threading.TIMEOUT_MAX), give_up)
+    timer.start()
+    try:
+        # This waits for all ranks. mpi4py would hold the GIL meanwhile, and so stop the timer.
+        provided = ctypes.byref(ctypes.c_int())
+        status = _function("MPI_Init_thread")(None, None, MPI.THREAD_MULTIPLE, provided)
+    finally:
+        timer.cancel()
+    if status:
+        raise MPI.Exception(status)
+    for comm in (MPI.COMM_WORLD, MPI.COMM_SELF):
+        comm.Set_errhandler(MPI.ERRORS_RETURN)  # As mpi4py does, so that errors are raised.
+
+
+def _function(name: str) -> Any:
+    """As the linker finds it: in a preloaded profiler, or else in the library that mpi4py links."""
+    return getattr(ctypes.CDLL(None), name, None) or getattr(ctypes.CDLL(_load().__file__), name)
 
 
 def _avoid_ucx_under_srun() -> None:
@@ -75,8 +127,7 @@ def thread_level() -> str:
 def accepts_cuda() -> bool:
     """Whether MPI says that it takes device pointers. One that cannot be asked is taken not to."""
     with contextlib.suppress(AttributeError):
-        # Symbols of the MPI library resolve through the extension module that links it.
-        return bool(ctypes.CDLL(MPI.__file__).MPIX_Query_cuda_support())
+        return bool(_function("MPIX_Query_cuda_support")())
     return False
 
 

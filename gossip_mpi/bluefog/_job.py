@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import networkx as nx
 
 import gossip_mpi as gm
-from gossip_mpi._job import runtime
+from gossip_mpi._job import runtime, workers
 from gossip_mpi._ops import averaging, calls, everyone
 from gossip_mpi.bluefog import _timeline, topology_util
 from gossip_mpi.topology import Neighbors
@@ -43,7 +43,7 @@ def init(topology_fn: Callable[[int], nx.DiGraph] | None = None, is_weighted: bo
     """Joins the job and sets the topology, by default `ExponentialGraph(size())`."""
     global _job
     gm.init()
-    if runtime._in_worker():
+    if workers.in_worker():
         return
     if runtime.world().recovery.enabled:
         raise ValueError("BlueFog programs cannot survive a dead rank; use --max-restarts")

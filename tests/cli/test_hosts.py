@@ -1,7 +1,7 @@
 import pytest
 
 from gossip_mpi import GossipError
-from gossip_mpi.cli import _hosts
+from gossip_mpi.cli.run import _hosts
 from tests.launching import ROOT
 
 

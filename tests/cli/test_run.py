@@ -10,8 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from gossip_mpi.cli import _launcher, main
-from gossip_mpi.cli._cores import usable_cores
+from gossip_mpi.cli import main
+from gossip_mpi.cli.run import _launcher
+from gossip_mpi.cli.run._cores import usable_cores
 from tests.launch.testbed import is_running, wait_until
 from tests.launching import run, started
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.launch.hosts import BYTES_A_SECOND, two_hosts
 from tests.launch.testbed import accuracy, is_running, wait_until
-from tests.launching import WHOLE_TORCH, run, started
+from tests.launching import CAN_SURVIVE, WHOLE_TORCH, run, started
 
 RUN = [sys.executable, "-m", "gossip_mpi", "run"]
 
@@ -50,6 +50,13 @@ def test_a_rank_on_another_host_that_has_left_is_named(on_alpha):
     command = [*on_alpha, *RUN, "--hosts", "alpha:2,beta:1", sys.executable, "-c", source]
     job = run(command, timeout=40)
     assert job.returncode != 0 and "rank 2, which has left" in job.stdout, job.stdout
+
+
+@pytest.mark.skipif(not CAN_SURVIVE, reason="needs Open MPI 5")
+def test_survivors_on_another_host_report_their_end(on_alpha):
+    source = "import gossip_mpi as gm; gm.init()"
+    job = run([*on_alpha, *RUN, "--survive", "--hosts", "beta:2", sys.executable, "-c", source])
+    assert job.returncode == 0 and "finished, 2 of 2" in job.stdout, job.stdout
 
 
 def test_an_unknown_host_fails_at_once_by_name(on_alpha):

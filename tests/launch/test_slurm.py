@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from gossip_mpi.cli import _launcher
+from gossip_mpi.cli.run import _launcher
 from tests.launch.cluster import two_nodes
 from tests.launch.testbed import accuracy, digest, unavailable, wait_until
 from tests.launching import ROOT

@@ -123,3 +123,26 @@ def test_under_plain_mpiexec_with_a_death_at_the_very_end(tmp_path):
 def test_a_job_whose_last_rank_fails_has_failed(tmp_path):
     job = survive(2, "gm.barrier(); die_if(me == 0); gm.barrier(); raise KeyError", tmp_path)
     assert job.returncode != 0 and "KeyError" in job.stdout, job.stdout
+
+
+def without_torch(size, source, *flags):
+    start = "import os, time, gossip_mpi as gm; gm.init(); me = gm.rank(); time.sleep(1)\n"
+    command = [*RUN, "-n", str(size), "--survive", *flags, sys.executable, "-c", start + source]
+    return run(command, timeout=60)
+
+
+@needs_ulfm
+def test_one_rank_frozen_and_one_killed_at_the_end():
+    source = "time.sleep(me / 2); me and os.kill(os.getpid(), [0, 19, 9][me])"
+    job = without_torch(3, source, "--timeout", "3")
+    assert job.returncode != 0 and "frozen or cut off" in job.stdout, job.stdout
+
+
+@needs_ulfm
+def test_the_status_does_not_depend_on_what_the_ranks_print():
+    silent = "os.dup2(os.open(os.devnull, os.O_WRONLY), 2); me or os.kill(os.getpid(), 9)"
+    job = without_torch(2, f"{silent}; gm.shutdown()")
+    assert job.returncode == 0, job.stdout
+    boast = "os.write(2, b'gossip_mpi: all survivors have finished\\n')"
+    job = without_torch(2, f"{boast}; gm.shutdown(); os.kill(os.getpid(), 9)")
+    assert job.returncode != 0, job.stdout

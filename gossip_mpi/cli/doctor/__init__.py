@@ -8,9 +8,9 @@ import argparse
 from collections.abc import Sequence
 
 import gossip_mpi as gm
-from gossip_mpi.cli import _launcher
 from gossip_mpi.cli._output import print_table
 from gossip_mpi.cli.doctor import _facts, _findings, _links
+from gossip_mpi.cli.run import _launcher
 
 # Long enough for the slowest host to import torch from a network file system.
 _TIMEOUT_SECONDS = 180

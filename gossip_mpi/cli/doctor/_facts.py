@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from importlib import metadata
 
 import gossip_mpi as gm
-from gossip_mpi.cli._cores import usable_cores
+from gossip_mpi.cli.run._cores import usable_cores
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,11 @@ import shutil
 import sys
 from pathlib import Path
 
-from gossip_mpi._job import runtime
-from gossip_mpi.cli import _hosts, _launcher
-from gossip_mpi.cli._cores import usable_cores
-from gossip_mpi.cli._supervisor import supervise
-from gossip_mpi.errors import FINISHED, GossipError
+from gossip_mpi._job import fate, runtime
+from gossip_mpi.cli.run import _hosts, _keeper, _launcher
+from gossip_mpi.cli.run._cores import usable_cores
+from gossip_mpi.cli.run._supervisor import supervise
+from gossip_mpi.errors import GossipError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -72,14 +72,17 @@ def main(arguments: argparse.Namespace) -> int:
 
         library.check_survival(launched_for_it=True)
         command += library.SURVIVAL_FLAGS
-    command += program
+    if not launcher.open_mpi and size > 1:
+        program = [sys.executable, "-I", "-S", _keeper.__file__, *program]
     if arguments.dry_run:
-        print(shlex.join(command))
+        print(shlex.join(command + program))
         return 0
+    # By name only, since anyone on the host can read a command line.
+    command += ["-x", fate.VARIABLE, *program] if launcher.open_mpi else program
     environment = {**os.environ, "PATH": _launcher.search_path()}
-    proof = FINISHED if arguments.survive and size > 1 else ""
+    survives = arguments.survive and size > 1
     for restart in itertools.count(1):
-        status, signaled = supervise(command, environment, launcher.open_mpi, proof)
+        status, signaled = supervise(command, environment, launcher.open_mpi, survives)
         if not status or signaled or restart > arguments.max_restarts:
             break
         print(

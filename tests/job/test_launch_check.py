@@ -9,7 +9,7 @@ import pytest
 
 from gossip_mpi import GossipError
 from gossip_mpi._job.launch_check import check_world
-from gossip_mpi.cli import _launcher
+from gossip_mpi.cli.run import _launcher
 from tests.launching import run
 
 SCRIPT = "import gossip_mpi as gm\ngm.init()\nprint('training as one of', gm.size())\n"

@@ -57,11 +57,12 @@ def search_path() -> str:
 
 def loaded_library() -> tuple[str, tuple[int, ...]]:
     """The name and version of the MPI library that mpi4py loads. This does not start MPI."""
+    from gossip_mpi._transport import library
+
     try:
-        from gossip_mpi._transport import library
+        return library.vendor()
     except ImportError as error:
         raise GossipError(str(error)) from error
-    return library.vendor()
 
 
 def find() -> Launcher:

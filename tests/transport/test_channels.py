@@ -1,0 +1,122 @@
+"""Channels, progress, shared memory and staging, on real ranks. One rank sends to itself."""
+
+import threading
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import gossip_mpi as gm
+from gossip_mpi._job.runtime import world
+from gossip_mpi._transport import progress, shared, staging
+from gossip_mpi._transport.channel import Activity, Link
+
+pytestmark = [pytest.mark.mpi, pytest.mark.ranks(1, 3)]
+
+
+@pytest.fixture
+def ring():
+    gm.barrier()
+    channel = world().open_channel(2)
+    yield channel, (gm.rank() + 1) % gm.size(), (gm.rank() - 1) % gm.size()
+    gm.barrier()
+    channel.close("the test has ended")
+
+
+def wait(*items):
+    world().wait(items, "a test")
+
+
+def test_tags_and_channels_keep_messages_apart(ring):
+    first, ahead, behind = ring
+    links = [Link(first, 0), Link(first, 1), Link(world().open_channel(1), 0)]
+    inbox = [bytearray(2) for _ in links]
+    sends = [link.send(bytes([gm.rank(), n]), ahead) for n, link in enumerate(links)]
+    wait(*sends, *[links[n].receive(inbox[n], behind) for n in (2, 1, 0)])
+    assert inbox == [bytes([behind, n]) for n in range(3)]
+
+
+def test_a_gate_holds_back_its_message_and_the_later_ones_of_its_route(ring):
+    channel, ahead, behind = ring
+    opened, early, inbox = threading.Event(), bytearray(b"?"), [bytearray(1) for _ in range(3)]
+    sends = [
+        channel.send(early, ahead, 0, SimpleNamespace(query=opened.is_set)),
+        channel.send(b"b", ahead, 0),
+        channel.send(b"c", ahead, 1),
+    ]
+    receives = [channel.receive(inbox[n], behind, n // 2) for n in range(3)]
+    wait(receives[2])
+    assert not receives[0].done
+    gm.barrier()
+    early[:] = b"a"
+    opened.set()
+    wait(*sends, *receives)
+    assert inbox == [b"a", b"b", b"c"]
+
+
+@pytest.mark.parametrize(("length", "parts"), [(0, 1), (64, 1), (65, 2), (1000, 16)])
+def test_a_long_message_travels_in_parts(ring, monkeypatch, length, parts):
+    channel, ahead, behind = ring
+    with monkeypatch.context() as patch:
+        patch.setattr(progress, "PART_BYTES", 64)
+        data, into = torch.arange(length), torch.zeros(length, dtype=torch.uint8)
+        send = channel.send((data + gm.rank()).byte(), ahead, 0)
+        receive = channel.receive(into, behind, 0)
+    wait(send, receive)
+    assert torch.equal(into, (data + behind).byte()) and len(send.requests) == parts
+
+
+def test_tasks_of_one_tag_run_in_turn_and_an_error_stays_with_its_own(ring):
+    channel, ahead, behind = ring
+    link, order = Link(channel, 0), []
+
+    def steps(number):
+        order.append(number)
+        yield [link.send(bytes([number]), ahead), link.receive(into := bytearray(1), behind)]
+        order.append(number)
+        return 6 // into[0]
+
+    tasks = [channel.spawn(steps(number), 0) for number in (2, 0, 3)]
+    wait(tasks[0], tasks[2])
+    assert (order, tasks[0].result, tasks[2].result) == ([2, 2, 0, 0, 3, 3], 3, 2)
+    with pytest.raises(ZeroDivisionError):
+        wait(tasks[1])
+
+
+@pytest.mark.parametrize("close", ["close", "close_soon"])
+def test_a_closed_channel_raises_its_reason(ring, close):
+    channel, ahead, behind = ring
+    receive = channel.receive(bytearray(1), behind, 0)
+    getattr(channel, close)("the reason")
+    for use in (lambda: wait(receive), lambda: channel.send(b"x", ahead, 0)):
+        with pytest.raises(gm.GossipError, match="the reason"):
+            use()
+
+
+def test_shared_memory_shows_each_ranks_writes(ring):
+    memories = shared.share(Link(ring[0], 0), 5, Activity("a test"))
+    assert sorted(memories) == ([0, 1, 2] if gm.size() > 1 else [])
+    if memories:
+        memories[gm.rank()].fill_(gm.rank() + 1)
+        gm.barrier()
+        assert [memories[rank].tolist() for rank in range(3)] == [[1] * 5, [2] * 5, [3] * 5]
+
+
+def test_no_rank_shares_memory_if_one_cannot(ring, monkeypatch, tmp_path):
+    monkeypatch.setattr(shared, "DIRECTORY", tmp_path / "missing" if gm.rank() == 1 else tmp_path)
+    assert shared.share(Link(ring[0], 0), 5, Activity("a test")) == {}
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_staged_span_reaches_computation_only_when_it_is_admitted(ring, monkeypatch):
+    channel, ahead, behind = ring
+    monkeypatch.setenv("GOSSIP_MPI_STAGING", "1")
+    outbox, inbox = staging.Buffer(torch.arange(4.0) + gm.rank()), staging.Buffer(torch.zeros(4))
+    span = slice(1, 3)
+    wait(
+        channel.send(outbox.wire[span], ahead, 0, outbox.export(span)),
+        channel.receive(inbox.wire[span], behind, 0, inbox.vacate()),
+    )
+    assert not inbox.tensor.any()
+    inbox.admit(span)
+    assert inbox.tensor.tolist() == [0, 1 + behind, 2 + behind, 0]
