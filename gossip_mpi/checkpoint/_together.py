@@ -8,6 +8,8 @@ from __future__ import annotations
 import functools
 import itertools
 import json
+import signal
+import threading
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -41,9 +43,15 @@ def in_stages(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def whole(*arguments: P.args, **options: P.kwargs) -> T:
+        # Ctrl-C can strike between any two lines. A handler of the user's own is left alone.
+        ours = threading.current_thread() is threading.main_thread()
+        if ours := ours and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            signal.signal(signal.SIGINT, lambda *_: _hold(KeyboardInterrupt()))
         try:
             return attempt(*arguments, **options)
         finally:
+            if ours:
+                signal.signal(signal.SIGINT, signal.default_int_handler)
             if _held:
                 raise _held.pop()
 

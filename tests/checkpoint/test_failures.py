@@ -9,6 +9,7 @@ import itertools
 import json
 import os
 import shutil
+import signal
 import stat
 import sys
 from unittest import mock
@@ -128,6 +129,27 @@ def test_a_save_cut_short_at_any_point_loses_nothing(victim, failure, shared_pat
         with on_rank_0():
             assert names(shared_path) == [newest.name]
     assert gm.rank() != victim or {"wait", "open", "fsync"} <= seen
+
+
+class Impatient(Holder):
+    def state_dict(self):
+        for _ in range(self.content["presses"]):
+            signal.raise_signal(signal.SIGINT)
+        return self.content
+
+
+@on_ranks(1, 3)
+def test_ctrl_c_lets_the_save_finish(shared_path):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt) if gm.rank() == 0 else contextlib.nullcontext():
+            gm.checkpoint.save(shared_path, {"user": Impatient(presses=gm.rank() == 0), "epoch": 1})
+        assert gm.checkpoint.load(shared_path, {}) == {"epoch": 1}
+        with pytest.raises(KeyboardInterrupt):
+            gm.checkpoint.save(shared_path, {"user": Impatient(presses=2), "epoch": 2})
+        assert gm.checkpoint.load(shared_path, {}) == {"epoch": 1}
+    finally:
+        assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
 
 
 @on_ranks(1, 3)
