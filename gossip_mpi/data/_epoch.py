@@ -1,94 +1,183 @@
-"""One pass over a rank's samples, and how much of it the training loop has received.
-
-A DataLoader tells its sampler nothing, and with workers it takes indices several batches ahead of
-the loop. So a pass finds the loader's iterator on the call stack and watches it deliver batches.
-Everything that depends on DataLoader's private attributes is in this file.
-"""
+"""Passes over a rank's samples: where the next begins, and how much the loop has received."""
 
 from __future__ import annotations
 
-import functools
-import inspect
+import logging
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader
 
 from gossip_mpi.data import _random_states
+from gossip_mpi.data._loader import Reader
+
+log = logging.getLogger("gossip_mpi")
 
 
-class Epoch:
-    def __init__(self, number: int, start: int, on_first_batch: Callable[[], None] | None) -> None:
-        self.number = number
-        self.consumed = start
-        self.ended = False  # The loop asked for a batch after the last one.
-        self.obstacle: str | None = None  # Why `consumed` cannot be known.
-        self._start = self._taken = start
-        self._batch_size = 1
-        self._on_first_batch = on_first_batch
+class Position:
+    """A sampler's place in its epochs.
 
-    def run(self, sampler: object, indices: list[int], key: tuple[int, ...]) -> Iterator[int]:
-        """Yields `indices` from the starting position on. `key` tells this pass from all others."""
-        callers = _dataloader_locals()
-        iterator = callers.get("self")
-        worker_key = None
-        if iterator is None:
-            self._begin()
+    A loaded position is used up only when the loop receives a batch of it, since a loader with
+    workers reads ahead as soon as anyone calls `iter` on it.
+    """
+
+    def __init__(self, rank: int, size: int, length: int) -> None:
+        self.rank, self.size, self.length = rank, size, length
+        self.current: Epoch | None = None
+        # Where the next pass begins, and with which random states if it is a loaded one.
+        self.epoch, self.start = 0, 0
+        self.random: dict[str, Any] | None = None
+        self.replaced_random: dict[str, Any] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"current": None}
+
+    def state(self, epoch: int, consumed: int, random: dict[str, Any] | None) -> dict[str, Any]:
+        place = {"rank": self.rank, "size": self.size}
+        return place | {"epoch": epoch, "consumed": consumed, "random": random}
+
+    def save(self) -> dict[str, Any]:
+        _catch_up()
+        current = self.current
+        if current is None or current.has_ended():
+            return self.state(self.epoch, self.start, self.random)
+        random = self.random or _random_states.capture()
+        return self.state(current.number, current.consumed(), random)
+
+    def load(self, state: dict[str, Any]) -> None:
+        _catch_up()
+        self.epoch, self.current, self.replaced_random = state["epoch"], None, self.random
+        self.start = min(state["consumed"] * state["size"] // self.size, self.length)
+        same_rank = (state["rank"], state["size"]) == (self.rank, self.size)
+        self.random = state["random"] if same_rank else None
+        _loaded.add(self)
+
+    def set_epoch(self, epoch: int) -> None:
+        _catch_up()
+        if self in _loaded and (epoch + 1, 0) == (self.epoch, self.start) and self.rank == 0:
+            log.warning("the loaded ShardSampler had finished epoch %d, and repeats it", epoch)
+        if epoch != self.epoch:
+            self.epoch, self.start, self.random = epoch, 0, None
+            _loaded.discard(self)
+        self.current = None
+
+    def restore_random(self) -> None:
+        # A loader that has delivered one batch may be running side by side with this one.
+        _catch_up(batches=2)
+        if self.random is not None:
+            _random_states.restore(self.random)
+
+    def advance(self) -> None:
+        _loaded.discard(self)
+        # Of samplers saved together, only the first to resume may turn the generators back.
+        for other in _loaded:
+            if other.random == self.random:
+                other.random = None
+        self.epoch, self.start, self.random = self.epoch + 1, 0, None
+
+
+_loaded: weakref.WeakSet[Position] = weakref.WeakSet()
+
+
+def _catch_up(batches: int = 1) -> None:
+    """Uses up the loaded positions whose workers have delivered without asking for more."""
+    for position in list(_loaded):
+        if (epoch := position.current) and (epoch.delivered() >= batches or epoch.has_ended()):
+            position.advance()
+
+
+class Epoch(Iterator[int]):
+    """One pass. It begins at its first index, since a DataLoader makes some that it never reads."""
+
+    def __init__(
+        self,
+        sampler: object,
+        position: Position,
+        indices: Callable[[int, int], Iterator[int]],
+        seed: int,
+    ) -> None:
+        self._sampler, self._position, self._seed = sampler, position, seed
+        self._indices_of = indices
+        self._indices: Iterator[int] | None = None
+        self._reader: Reader | None = None
+        self._workers: Reader | None = None  # The same, if it has workers.
+        self._resuming = self._exhausted = False
+
+    def __next__(self) -> int:
+        if self._indices is None:
+            self._indices = self._begin()
+        if self._resuming and self.delivered():
+            self._resuming = False
+            if self._position.current is self:
+                # Once more, as another loader may have started since this one did.
+                self._position.restore_random()
+                if self._position in _loaded:
+                    self._position.advance()
+        index = next(self._indices, None)
+        if index is None:
+            self._exhausted = True
+            raise StopIteration
+        if self._workers and (self._taken - self._start) % self._workers.batch_size == 0:
+            index = _SeedingIndex(index, (*self._key, self._taken))
+        self._taken += 1
+        return index
+
+    def _begin(self) -> Iterator[int]:
+        position = self._position
+        if position.current is not None:
+            _catch_up()
+        self.number, self._start, self._taken = position.epoch, position.start, position.start
+        position.current, self._reader = self, Reader.find(self._sampler, self)
+        if self._reader and self._reader.has_workers:
+            self._workers, generator = self._reader, self._reader.start_workers()
+            position.restore_random()
+            self._key = generator.initial_seed(), self._seed, self.number, position.rank
+            self._resuming = position in _loaded
+            if self._start == position.length and self._workers.guesses_the_end():
+                log.warning(
+                    "the ShardSampler was saved after the last batch of epoch %d, and resumes with "
+                    "an empty pass; if that loop was over, call set_epoch at each epoch's start",
+                    self.number,
+                )
         else:
-            self._watch(iterator, sampler, len(indices) - self._start)
-            if "loader" in callers:
-                worker_key = (_prepare_workers(callers), *key)
-        watched = iterator is not None
-        # The iterator ends its workers when it is dropped, so nothing here may keep it alive.
-        del callers, iterator
+            position.restore_random()
+        if not self._resuming:
+            position.advance()
+        return self._indices_of(self.number, self._start)
 
-        for position in range(self._start, len(indices)):
-            self._taken = position + 1
-            if not watched:
-                self.consumed = self._taken
-            if worker_key and (position - self._start) % self._batch_size == 0:
-                yield _SeedingIndex(indices[position], (*worker_key, position))
-            else:
-                yield indices[position]
-        if not watched:
-            self.ended = True
+    def delivered(self) -> int:
+        """The batches that workers have handed to the loop."""
+        return self._workers.progress()[0] if self._workers else 0
 
-    def _begin(self) -> None:
-        action, self._on_first_batch = self._on_first_batch, None
-        if action is not None:
-            action()
+    def has_ended(self) -> bool:
+        """Whether the loop has asked for a batch after the last one."""
+        return self._exhausted and (self._reader is None or self._reader.progress()[1])
 
-    def _watch(self, iterator: Any, sampler: object, remaining: int) -> None:
-        batches = iterator._index_sampler
-        least = 1
-        if type(batches).__iter__ is BatchSampler.__iter__ and batches.sampler is sampler:
-            self._batch_size = batches.batch_size
-            least = batches.batch_size if batches.drop_last else 1
-        elif batches is not sampler:
-            self.obstacle = f"the DataLoader reads it through another sampler ({_name(batches)})"
-        if iterator._num_workers == 0:
-            # Without workers, we are already inside the request for the first batch.
-            self._begin()
-            self.ended = remaining < least
-            self.consumed += min(remaining, self._batch_size)
-        elif not iterator._in_order:
-            self.obstacle = "the DataLoader has in_order=False"
-        iterator._next_data = functools.partial(self._deliver, weakref.ref(iterator))
+    def consumed(self) -> int:
+        if self._reader and self._reader.obstacle:
+            raise RuntimeError(
+                "a ShardSampler cannot tell its position within an epoch, because "
+                f"{self._reader.obstacle}: save between epochs, or after set_epoch(next_epoch)"
+            )
+        if self._workers is None:
+            return self._taken
+        return min(self._taken, self._start + self.delivered() * self._workers.batch_size)
 
-    def _deliver(self, reference: weakref.ref[Any]) -> Any:
-        iterator: Any = reference()
-        self._begin()
-        try:
-            batch = type(iterator)._next_data(iterator)
-        except StopIteration:
-            self.ended = True
-            raise
-        self.consumed = self._taken
-        if iterator._num_workers > 0:
-            self.consumed = min(self._taken, self._start + iterator._rcvd_idx * self._batch_size)
-        return batch
+    def state_dict(self) -> dict[str, Any]:
+        """For a StatefulDataLoader, which asks as it reads ahead and keeps the answer for later."""
+        position = self._position
+        if self._indices is None:
+            _catch_up()
+            return position.state(position.epoch, position.start, position.random)
+        return position.state(self.number, self._taken, None) if self._workers else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Replaces the sampler's own state, which that loader took as early and has just loaded."""
+        if state:
+            self._position.load(
+                state | {"random": state["random"] or self._position.replaced_random}
+            )
 
 
 class _SeedingIndex(int):
@@ -113,30 +202,3 @@ def _arrive(index: int, key: tuple[int, ...]) -> int:
     if torch.utils.data.get_worker_info() is not None:
         _random_states.seed(key)
     return index
-
-
-def _prepare_workers(callers: dict[str, Any]) -> int:
-    """The seed that the user gave the loader's workers, directly or by `torch.manual_seed`."""
-    generator = callers["loader"].generator
-    if generator is None and callers.get("first_iter") is False:
-        # A loader draws a number for each pass, but with persistent workers only for its first,
-        # which in a resumed run is a later one. Drawing for every pass keeps the two runs alike.
-        torch.empty((), dtype=torch.int64).random_()
-    return (torch.default_generator if generator is None else generator).initial_seed()
-
-
-def _dataloader_locals() -> dict[str, Any]:
-    """The variables of the DataLoader methods that are asking for an index, if any are."""
-    found: dict[str, Any] = {}
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_globals.get("__name__") == DataLoader.__module__:
-            found = {**frame.f_locals, **found}
-        elif found:
-            break
-        frame = frame.f_back
-    return found
-
-
-def _name(batches: Any) -> str:
-    return type(batches.sampler if type(batches) is BatchSampler else batches).__name__

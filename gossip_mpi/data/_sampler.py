@@ -1,23 +1,19 @@
-"""The sampler: its options, the samples of each epoch, and its saved position."""
+"""The sampler: its options, and the samples of each epoch."""
 
 from __future__ import annotations
 
-import hashlib
+import copy
 import math
 import numbers
-import weakref
 from collections.abc import Iterator, Sized
 from typing import Any
 
 import numpy as np
-import torch
 from torch.utils.data import IterableDataset, Sampler
 
 from gossip_mpi._job import runtime
-from gossip_mpi.data import _random_states, _splits
-from gossip_mpi.data._epoch import Epoch
-
-_resuming: weakref.WeakSet[ShardSampler] = weakref.WeakSet()
+from gossip_mpi.data import _splits
+from gossip_mpi.data._epoch import Epoch, Position
 
 
 class ShardSampler(Sampler[int]):
@@ -63,20 +59,19 @@ class ShardSampler(Sampler[int]):
                 "split='even' with remainder='pad'"
             )
 
-        classes = None if labels is None else _classes(labels, self._count)
-        self._share: np.ndarray | None = None  # An even split has no lasting share.
         self._take_over = take_over and runtime.world().recovery.enabled
-        self._members, self._owners = self._survivors(), np.arange(0)
-        if classes is None:
+        self._members = self._survivors()
+        self._owners: np.ndarray | None = None  # An even split has no lasting shares.
+        if labels is None:
+            digest = None
             sizes = [len(range(rank, self._count, self._size)) for rank in range(self._size)]
         else:
+            classes, digest = _splits.classes_of(labels, self._count)
             if alpha is None:
-                owners = _splits.by_label(classes, self._size, self._seed)
+                self._owners = _splits.by_label(classes, self._size, self._seed)
             else:
-                owners = _splits.by_dirichlet(classes, self._size, self._seed, alpha)
-            self._share = np.flatnonzero(owners == self._rank)
-            self._owners = owners if self._take_over else self._owners
-            sizes = np.bincount(owners).tolist()
+                self._owners = _splits.by_dirichlet(classes, self._size, self._seed, alpha)
+            sizes = _splits.counted(self._owners, self._size).tolist()
         self._length = {"pad": max(sizes), "drop": min(sizes), "keep": sizes[self._rank]}[remainder]
         self._options = {
             "samples": self._count,
@@ -84,14 +79,10 @@ class ShardSampler(Sampler[int]):
             "seed": self._seed,
             "split": split,
             "remainder": remainder,
-            "labels": None if classes is None else hashlib.sha256(classes.tobytes()).hexdigest(),
+            "labels": digest,
             "alpha": None if alpha is None else float(alpha),
         }
-
-        self._current: Epoch | None = None
-        # Where the next pass begins, and with which random states if it is a resumed one.
-        self._epoch, self._start = 0, 0
-        self._random: dict[str, Any] | None = None
+        self._position = Position(self._rank, self._size, self._length)
 
     def _survivors(self) -> list[int]:
         return runtime.world().recovery.members if self._take_over else []
@@ -101,41 +92,15 @@ class ShardSampler(Sampler[int]):
         return self._length
 
     def __iter__(self) -> Iterator[int]:
-        # A generator, since DataLoader makes iterators that it never reads.
-        # One with workers reads ahead at once, which must not use up a loaded position.
-        resuming = self._start > 0 or self._random is not None
-        epoch = self._current = Epoch(self._epoch, self._start, self._advance if resuming else None)
-        if not resuming:
-            self._advance()
-        key = (self._seed, epoch.number, self._rank)
-        yield from epoch.run(self, self._indices(epoch.number), key)
+        return Epoch(self, self._position, self._indices, self._seed)
 
     def set_epoch(self, epoch: int) -> None:
         """Makes the next pass that of `epoch`. A position loaded within that epoch is kept."""
-        epoch = _natural("epoch", epoch)
-        if epoch != self._epoch:
-            self._epoch, self._start, self._random = epoch, 0, None
-        self._current = None
+        self._position.set_epoch(_natural("epoch", epoch))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that the loop received, whatever workers read ahead."""
-        epoch, consumed, random = self._epoch, self._start, self._random
-        if self._current is not None and not self._current.ended:
-            if self._current.obstacle:
-                raise RuntimeError(
-                    "a ShardSampler cannot tell its position within an epoch, because "
-                    f"{self._current.obstacle}: save between epochs, or after set_epoch(next_epoch)"
-                )
-            epoch, consumed = self._current.number, self._current.consumed
-            random = random or _random_states.capture()
-        return {
-            "options": dict(self._options),
-            "rank": self._rank,
-            "size": self._size,
-            "epoch": epoch,
-            "consumed": consumed,
-            "random": random,
-        }
+        return {"options": dict(self._options), **self._position.save()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Makes the next pass go on from a saved position.
@@ -150,43 +115,53 @@ class ShardSampler(Sampler[int]):
                     f"the sampler was saved with {name}={saved!r} but now has {name}={ours!r}: "
                     "build it as before, or leave it out to start its epochs anew"
                 )
-        same_rank = (state_dict["rank"], state_dict["size"]) == (self._rank, self._size)
-        start = min(state_dict["consumed"] * state_dict["size"] // self._size, self._length)
-        self._epoch, self._start, self._current = state_dict["epoch"], start, None
-        self._random = state_dict["random"] if same_rank else None
-        _resuming.add(self)
+        self._position.load(state_dict)
 
-    def _advance(self) -> None:
-        states = self._random
-        self._epoch, self._start, self._random = self._epoch + 1, 0, None
-        if states is not None:
-            _random_states.restore(states)
-            # Of samplers saved together, only the first to resume may turn the generators back.
-            for other in _resuming:
-                if other._random == states:
-                    other._random = None
+    def __copy__(self) -> ShardSampler:
+        """A copy has a position of its own."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), _position=copy.copy(self._position))
+        return other
 
-    def _indices(self, epoch: int) -> list[int]:
-        if self._survivors() != self._members and (self._share is not None or not self._shuffle):
-            return self._taken_over(epoch)
-        order = np.arange(self._count) if self._share is None else self._share
-        if self._shuffle:
-            owner = 0 if self._share is None else self._rank
-            order = _splits.stream(self._seed, epoch, owner, 1).permutation(order)
-        positions = np.arange(self._length)
-        if self._share is None:
-            positions = positions * self._size + self._rank
-        return order[positions % len(order)].tolist()
+    def _indices(self, epoch: int, start: int) -> Iterator[int]:
+        """The pass goes round and round `order`, from `first` on in strides."""
+        first, stride, order = 0, 1, None
+        # A shuffled even split needs no taking over, since it deals all samples anew each epoch.
+        if self._survivors() != self._members and (self._owners is not None or not self._shuffle):
+            first, order = epoch * self._length, self._share_with_orphans()
+        elif self._owners is not None:
+            order = _splits.joined(self._samples_of([self._rank]), self._count)
+        else:
+            first, stride = self._rank, self._size
+            if self._shuffle:
+                order = _splits.joined(_splits.spans(self._count), self._count)
+        if order is not None and self._shuffle:
+            owner = 0 if self._owners is None else self._rank
+            _splits.stream(self._seed, epoch, owner, 1).shuffle(order)
+        for positions in _splits.spans(self._length, start):
+            places = first + stride * positions
+            found = places % self._count if order is None else order[places % len(order)]
+            yield from found.tolist()
 
-    def _taken_over(self, epoch: int) -> list[int]:
-        """A shuffled even split needs none of this, since it deals all samples anew each epoch."""
-        owners = np.arange(self._count) % self._size if self._share is None else self._owners
-        alive = [rank for rank, member in enumerate(self._members) if member in self._survivors()]
-        orphans = np.flatnonzero(~np.isin(owners, alive))[alive.index(self._rank) :: len(alive)]
-        share = np.append(np.flatnonzero(owners == self._rank), orphans)
-        if self._shuffle:
-            share = _splits.stream(self._seed, epoch, self._rank, 1).permutation(share)
-        return share.take(epoch * self._length + np.arange(self._length), mode="wrap").tolist()
+    def _samples_of(self, ranks: list[int]) -> Iterator[np.ndarray]:
+        wanted = np.isin(np.arange(self._size), ranks)
+        for samples in _splits.spans(self._count):
+            owners = samples % self._size if self._owners is None else self._owners[samples]
+            yield samples[wanted[owners]]
+
+    def _share_with_orphans(self) -> np.ndarray:
+        survivors = set(self._survivors())
+        alive = [rank for rank, member in enumerate(self._members) if member in survivors]
+        lost = [rank for rank, member in enumerate(self._members) if member not in survivors]
+
+        def parts() -> Iterator[np.ndarray]:
+            yield from self._samples_of([self._rank])
+            turn = alive.index(self._rank)
+            for orphans in self._samples_of(lost):
+                yield orphans[turn :: len(alive)]
+                turn = (turn - len(orphans)) % len(alive)
+
+        return _splits.joined(parts(), self._count)
 
 
 def _count(data: Sized) -> int:
@@ -219,14 +194,3 @@ def _check_options(split: str, remainder: str, labels: Any, alpha: float | None)
         raise ValueError(f"split={split!r} does not use alpha: did you mean split='dirichlet'?")
     if split == "dirichlet" and not (isinstance(alpha, numbers.Real) and 0 < alpha < math.inf):
         raise ValueError(f"split='dirichlet' needs a positive alpha, such as 0.5, not {alpha!r}")
-
-
-def _classes(labels: Any, count: int) -> np.ndarray:
-    """The labels renumbered from 0, in their sorted order."""
-    values = np.asarray(labels.tolist() if isinstance(labels, torch.Tensor) else labels)
-    if values.shape != (count,):
-        raise ValueError(
-            f"labels must hold one label for each of the {count} samples, "
-            f"but their shape is {values.shape}"
-        )
-    return np.unique(values, return_inverse=True)[1].astype("<i8")

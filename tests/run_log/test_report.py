@@ -126,7 +126,9 @@ def test_a_long_log_takes_no_more_memory_and_gives_the_same_answers(tmp_path):
     _, short_peak = long_run(tmp_path, 2000)
     run, peak = long_run(tmp_path, 12000)
     assert peak < 1.5 * short_peak
-    assert [own.computing for own in run.ranks.values()] == pytest.approx([1.5, 2.5], abs=0.05)
+    assert [own.computing for own in run.ranks.values()] == pytest.approx(
+        [1.5, 2.5], abs=0.05, rel=0
+    )
     steps, mean, low, high = run.values["loss"].points()
     assert len(steps) > 200 and (low[0], high[-1]) == (1, 12001)
     np.testing.assert_allclose(mean, steps + 0.5, atol=1e-9, rtol=0)

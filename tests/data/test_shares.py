@@ -1,5 +1,7 @@
 """Which samples a ShardSampler gives to which rank."""
 
+import tracemalloc
+import zlib
 from collections import Counter
 
 import numpy as np
@@ -82,8 +84,10 @@ def test_dirichlet_shares_have_the_laws_variance(alpha):
     size, classes = 4, np.repeat(np.arange(1000), 200)
     owners = _splits.by_dirichlet(classes, size, 0, alpha)
     fractions = np.bincount(classes * size + owners, minlength=1000 * size).reshape(-1, size) / 200
-    assert fractions.mean(0) == pytest.approx([1 / size] * size, abs=0.04)
-    assert fractions.var() == pytest.approx((size - 1) / (size**2 * (size * alpha + 1)), rel=0.1)
+    assert fractions.mean(0) == pytest.approx([1 / size] * size, abs=0.04, rel=0)
+    assert fractions.var() == pytest.approx(
+        (size - 1) / (size**2 * (size * alpha + 1)), rel=0.1, abs=0
+    )
 
 
 @pytest.mark.parametrize("alpha", [1e-9, 1e-3, 1e6])
@@ -91,6 +95,45 @@ def test_dirichlet_leaves_no_rank_empty(alpha):
     for seed in range(20):
         owners = _splits.by_dirichlet(np.arange(20) % 2, 16, seed, alpha)
         assert set(Counter(owners.tolist())) == set(range(16))
+
+
+def large(split, count):
+    labels = np.arange(count) * 7919 % 1009
+    return {
+        "even": {},
+        "label": {"split": "label", "labels": labels},
+        "dirichlet": {"split": "dirichlet", "labels": labels % 10, "alpha": 0.3},
+    }[split]
+
+
+@pytest.mark.mpi
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize(
+    ("split", "released"),
+    [
+        ("even", [2239515399, 842830831, 3674562855]),
+        ("label", [2614106045, 1675973931, 1944113414]),
+        ("dirichlet", [1638571072, 1824368589, 3239429601]),
+    ],
+)
+def test_orders_and_states_are_those_that_stored_checkpoints_assume(split, released):
+    sampler = ShardSampler(range(150_000), **large(split, 150_000))
+    sampler.set_epoch(2)
+    assert zlib.crc32(str([list(sampler), sampler.state_dict()]).encode()) == released[gm.rank()]
+
+
+@pytest.mark.mpi
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("split", SPLITS)
+def test_a_sample_costs_under_eight_bytes(split):
+    peaks = []
+    for count in (1_000_000, 2_000_000):
+        options = large(split, count)
+        tracemalloc.start()
+        next(iter(ShardSampler(range(count), **options)))
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] - peaks[0] < 8e6
 
 
 class Stream(IterableDataset):

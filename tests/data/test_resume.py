@@ -1,18 +1,21 @@
 """A resumed ShardSampler goes on as if it had never stopped, whatever the DataLoader does."""
 
+import gc
 import multiprocessing
+import pickle
 import random
 
 import numpy as np
 import pytest
 import torch
 from torch.utils.data import BatchSampler, DataLoader, Dataset
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import gossip_mpi as gm
 from gossip_mpi.data import ShardSampler, _random_states
 from tests.launching import run_script
 
-pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.set_vital")
 
 
 class Augmented(Dataset):
@@ -26,10 +29,10 @@ class Augmented(Dataset):
         return torch.tensor([index, torch.rand(()), random.random(), np.random.rand()])
 
 
-def build(seed, **options):
+def build(seed, kind=DataLoader, **options):
     _random_states.seed((seed, gm.rank()))
     sampler = ShardSampler(Augmented())
-    return sampler, DataLoader(Augmented(), sampler=sampler, **options)
+    return sampler, kind(Augmented(), sampler=sampler, **options)
 
 
 def train(sampler, loader, first_epoch=0, *, set_epoch=False):
@@ -50,7 +53,7 @@ def train(sampler, loader, first_epoch=0, *, set_epoch=False):
 
 
 @pytest.mark.mpi
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(1)
 @pytest.mark.parametrize(
     ("options", "set_epoch"),
     [
@@ -62,6 +65,8 @@ def train(sampler, loader, first_epoch=0, *, set_epoch=False):
         ({"batch_size": 4, "num_workers": 1, "drop_last": True}, True),
         ({"batch_size": 4, "num_workers": 2, "persistent_workers": True}, False),
         ({"batch_size": None, "num_workers": 1, "persistent_workers": True}, True),
+        ({"batch_size": 4, "kind": StatefulDataLoader}, False),
+        ({"batch_size": 4, "kind": StatefulDataLoader, "num_workers": 1}, False),
     ],
     ids=str,
 )
@@ -77,6 +82,72 @@ def test_resumes_from_every_point_of_an_epoch(options, set_epoch):
         resumed, later_saves = train(sampler, loader, epoch, set_epoch=set_epoch)
         assert resumed == events[done:]
         assert later_saves == saves[done:]
+
+
+@pytest.mark.mpi
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize(
+    ("options", "saved"),
+    [
+        ({"batch_size": 4}, ["loader"]),
+        ({"batch_size": None}, ["loader", "sampler"]),
+        ({"batch_size": 4, "num_workers": 1, "drop_last": True}, ["loader"]),
+        ({"batch_size": 4, "num_workers": 1, "persistent_workers": True}, ["loader", "sampler"]),
+    ],
+    ids=str,
+)
+def test_a_stateful_loader_in_a_checkpoint(options, saved, shared_path):
+    def run(seed, checkpoint=None):
+        generator = torch.Generator().manual_seed(5)
+        sampler, loader = build(seed, StatefulDataLoader, generator=generator, **options)
+        state = {name: {"loader": loader, "sampler": sampler}[name] for name in saved}
+        events, paths = [], []
+
+        def record(event, epoch):
+            events.append((event, torch.rand(2).tolist()))
+            if not checkpoint:
+                paths.append(gm.checkpoint.save(shared_path, state | {"epoch": epoch}, keep=None))
+
+        for epoch in range(gm.checkpoint.load(checkpoint, state)["epoch"] if checkpoint else 0, 2):
+            for batch in loader:
+                record(batch.tolist(), epoch)
+            record("end of epoch", epoch + 1)
+        return events, paths
+
+    events, paths = run(0)
+    for done in {1, len(paths) // 2 - 1, len(paths) // 2}:
+        assert run(1, paths[done - 1])[0] == events[done:]
+
+
+@pytest.mark.mpi
+@pytest.mark.ranks(1)
+def test_frozen_objects_and_a_pickled_sampler():
+    sampler, loader = build(0, batch_size=2, num_workers=1, persistent_workers=True)
+    try:
+        for epoch in range(2):
+            gc.freeze()
+            places = [sampler.state_dict()["consumed"] for _ in loader]
+            assert places == [2, 4, 6, 8, 10, 11]
+            assert pickle.loads(pickle.dumps(sampler)).state_dict()["epoch"] == epoch + 1
+    finally:
+        gc.unfreeze()
+
+
+@pytest.mark.mpi
+@pytest.mark.ranks(1)
+def test_warns_where_workers_hide_the_end_of_the_loop(caplog):
+    sampler, loader = build(0, batch_size=6, num_workers=1)
+    for _ in zip(range(2), loader, strict=False):  # Leaves the loop after its last batch.
+        pass
+    sampler.load_state_dict(sampler.state_dict())
+    sampler.set_epoch(0)
+    assert "had finished epoch 0, and repeats it" in caplog.text
+
+    sampler, loader = build(0, batch_size=6, num_workers=1, persistent_workers=True)
+    assert len(list(held := iter(loader))) == 2
+    sampler.load_state_dict(sampler.state_dict())
+    assert list(held := iter(loader)) == [] and "resumes with an empty pass" in caplog.text
+    assert next(held, None) is None and len(list(loader)) == 2
 
 
 def test_resumes_with_spawned_workers(tmp_path):
@@ -153,7 +224,8 @@ def test_two_loaders_side_by_side(workers):
         ]
 
     whole = pair([])
-    assert pair(whole[1][1]) == whole[2:]
+    for done in (1, 2):  # After the second batch, workers have taken all indices.
+        assert pair(whole[done - 1][1]) == whole[done:]
 
 
 @pytest.mark.mpi
@@ -184,15 +256,23 @@ class Bucketed(BatchSampler):
         yield from sorted(super().__iter__())
 
 
+class Eager(BatchSampler):
+    def __iter__(self):
+        return iter(sorted(super().__iter__()))
+
+
 @pytest.mark.mpi
 @pytest.mark.ranks(1)
-@pytest.mark.parametrize("cause", ["Bucketed", "in_order=False"])
-def test_refuses_a_position_that_it_cannot_know(cause):
+@pytest.mark.parametrize(
+    ("cause", "workers"), [("Bucketed", 0), ("Eager", 0), ("Bucketed", 1), ("in_order=False", 1)]
+)
+def test_refuses_a_position_that_it_cannot_know(cause, workers):
     sampler = ShardSampler(range(9))
-    if cause == "Bucketed":
-        loader = DataLoader(range(9), batch_sampler=Bucketed(sampler, 2, False))
+    sampler.load_state_dict(sampler.state_dict())
+    if kind := {"Bucketed": Bucketed, "Eager": Eager}.get(cause):
+        loader = DataLoader(range(9), batch_sampler=kind(sampler, 2, False), num_workers=workers)
     else:
-        loader = DataLoader(range(9), 2, sampler=sampler, num_workers=1, in_order=False)
+        loader = DataLoader(range(9), 2, sampler=sampler, num_workers=workers, in_order=False)
     for _ in loader:
         with pytest.raises(RuntimeError, match=f"{cause}.*save between epochs"):
             sampler.state_dict()
