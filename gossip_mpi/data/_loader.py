@@ -110,7 +110,8 @@ def _asks(fields: dict[str, Any], sampler: object, indices: object) -> bool:
 
 def _find(kind: type, fits: Callable[[Any], bool]) -> Any:
     """Looks at the youngest objects first, since a loader's iterator has just been made."""
-    for objects in (_known.copy, *(partial(gc.get_objects, age) for age in range(3)), _frozen):
+    places: list[Callable[[], Any]] = [partial(gc.get_objects, age) for age in range(3)]
+    for objects in (_known.copy, *places, _frozen):
         for item in objects():
             if issubclass(type(item), kind) and fits(item):
                 return item

@@ -34,9 +34,9 @@ def test_steps_and_eigenvalues_against_plain_products(name, size):
         state, steps = graph.matrix(steps) @ state, steps + 1
     assert analyze(graph).steps == steps
     matrices = [graph.matrix(step) for step in range(graph.period or 32)]
-    if all(np.allclose(w, w.T) for w in matrices):
+    if all(np.allclose(w, w.T, atol=1e-12, rtol=0) for w in matrices):
         least = min(np.linalg.eigvalsh(w)[0] for w in matrices)
-        assert smallest_eigenvalue(graph) == pytest.approx(least, abs=0.002)
+        assert smallest_eigenvalue(graph) == pytest.approx(least, abs=0.002, rel=0)
     else:
         assert smallest_eigenvalue(graph) is None
 

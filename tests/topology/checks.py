@@ -35,7 +35,7 @@ def assert_is(topology, expected, step=0):
         assert list(sources) == [other for other in others if expected[rank, other]]
         assert destinations == tuple(other for other in others if expected[other, rank])
         assert [self_weight, *sources.values()] == pytest.approx(
-            expected[rank, [rank, *sources]].tolist(), abs=1e-13
+            expected[rank, [rank, *sources]].tolist(), abs=1e-13, rel=0
         )
         assert {type(other) for other in (*sources, *destinations)} <= {int}
         assert {type(weight) for weight in (self_weight, *sources.values())} == {float}

@@ -58,8 +58,8 @@ def test_undirected_graphs_have_metropolis_weights(name):
 
 def test_smallest_eigenvalues_of_the_mesh_and_the_ring():
     mesh, ring = (np.linalg.eigvalsh(topology.get(n, 8).matrix())[0] for n in ("mesh", "ring"))
-    assert mesh == pytest.approx(-0.384, abs=5e-4)
-    assert ring == pytest.approx(-1 / 3)
+    assert mesh == pytest.approx(-0.384, abs=5e-4, rel=0)
+    assert ring == pytest.approx(-1 / 3, abs=1e-12, rel=0)
 
 
 @pytest.mark.parametrize("bits", range(5))
@@ -97,7 +97,7 @@ def test_base_2_averages_exactly_in_one_period_with_one_peer():
             if size in SIZES:
                 assert_is(built, matrix, step)
             product = matrix @ product
-        assert_allclose(product, 1 / size, atol=1e-14)
+        assert_allclose(product, 1 / size, atol=1e-14, rtol=0)
 
 
 def test_base_2_on_seven_ranks_step_by_step():
@@ -154,7 +154,7 @@ def test_what_the_engine_is_told_matches_the_matrices(name):
         built = topology.get(name, size)
         matrices = np.array([built.matrix(step) for step in range(12)])
         assert built._doubly_stochastic
-        assert_allclose([matrices.sum(axis=1), matrices.sum(axis=2)], 1)
+        assert_allclose([matrices.sum(axis=1), matrices.sum(axis=2)], 1, atol=1e-12, rtol=0)
         most = np.count_nonzero(matrices * (1 - np.eye(size)), axis=2).max(axis=0)
         assert [built._max_sources(rank) for rank in range(size)] == most.tolist()
 
@@ -172,7 +172,7 @@ def test_thousands_of_ranks_need_no_square_matrix(name):
         tracemalloc.stop()
     assert peak < size * size / 2
     expected = self_weight * (size - 1) + sum(rank * weight for rank, weight in sources.items())
-    assert mixed[-1] == pytest.approx(expected)
+    assert mixed[-1] == pytest.approx(expected, abs=0, rel=1e-9)
 
 
 def test_fingerprints_tell_graphs_apart():

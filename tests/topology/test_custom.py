@@ -25,7 +25,7 @@ def test_random_matrices_are_kept_or_refused_as_networkx_judges_them():
             continue
         built = topology.from_matrix(matrix)
         assert_is(built, matrix, step=7)
-        assert built._doubly_stochastic == np.allclose(matrix.sum(axis=0), 1)
+        assert built._doubly_stochastic == np.allclose(matrix.sum(axis=0), 1, atol=1e-6, rtol=0)
         if np.any((matrix > 0) & (matrix < 1)):
             assert_is(topology.from_graph(graph), matrix)
     assert outcomes == {True, False}
