@@ -16,7 +16,7 @@ from workloads import WORKLOADS
 
 import gossip_mpi as gm
 from gossip_mpi._job.runtime import world
-from gossip_mpi.optim import _stability
+from gossip_mpi.optim import _decentlam
 
 STEPS = 5
 LARGE = 10_000
@@ -63,7 +63,7 @@ def start_up(name):
     began = time.perf_counter()
     topology = gm.topology.get(name, LARGE)
     topology.neighbors(0)
-    choice, _ = _stability.choose(topology, 0.9, 1, "auto", None)
+    choice, _ = _decentlam.choose(topology, 0.9, 1, "auto", None)
     return [name, *choice, f"{time.perf_counter() - began:.2f}"]
 
 

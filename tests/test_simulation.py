@@ -11,20 +11,15 @@ from torch import nn
 
 import gossip_mpi as gm
 from tests.launching import run
-from tests.optim.table import TABLE, assert_close, ours
-from tests.optim.test_from_rule import TwoMoments
-from tests.optim.test_more_rules import MORE, lopsided, make
+from tests.optim.table import SYNCHRONOUS, assert_close, ours
+from tests.optim.test_more_rules import lopsided
 
-RMS = {"lr": 0.05, "topology": "mesh", "sigma": 0.5, "tau": 0.3, "key": 1, "weight_decay": 0.01}
-MAKERS = {name: partial(ours, name, topology="random-match") for name in TABLE} | {
+MAKERS = {name: partial(ours, name) for name in SYNCHRONOUS} | {
     "auto": partial(gm.optim.DecentLaM, lr=0.05, momentum=0.9, topology="one-peer-exponential"),
-    "DSGRMS": partial(gm.optim.DSGRMS, **RMS),
-    "EDSGRMS": partial(gm.optim.EDSGRMS, **RMS),
-    **{name: partial(make, name, topology="star") for name in MORE if "Push" not in name},
-    "push": lambda params: make(
+    "noise": partial(ours, "EDSGRMS", sigma=0.5, key=1),
+    "push": lambda params: ours(
         "StochasticGradientPush", params, lopsided(4) if gm.size() == 4 else "ring"
     ),
-    "own rule": partial(gm.optim.FromRule, lr=0.1, rule=TwoMoments(), topology="star"),
     "local steps": partial(ours, "DecentLaM-stabilized", mix_every=2, average_every=5),
     "local wrapper": partial(ours, "AdaptWithCombine", mix_every=2, average_every=5),
     "16 bits": partial(ours, "DmSGD", wire_dtype=torch.bfloat16),
@@ -84,7 +79,7 @@ def test_it_agrees_with_real_ranks(name):
         assert_close(simulation.averaged(), model)
 
 
-@pytest.mark.parametrize("name", ["auto", "EDSGRMS", "AdaptWithCombine"])
+@pytest.mark.parametrize("name", ["auto", "noise", "AdaptWithCombine"])
 def test_vectorized_gradients_give_the_same_and_the_model_is_left_alone(name):
     model = Net()
     before, in_turn, at_once = copy.deepcopy(model), *(simulate(name, 5, model) for _ in range(2))
@@ -105,7 +100,7 @@ def test_a_thousand_agents_follow_the_dense_recursion():
     for step in range(10):
         simulation.step(lambda m, t: (m.weight - t).square().sum() / 2, targets, vectorize=True)
         x = simulation.optimizer.topology.matrix(step) @ (x - 0.1 * (x - targets.numpy()))
-    np.testing.assert_allclose(simulation.agent(777).weight.detach()[0], x[777], atol=1e-12)
+    np.testing.assert_allclose(simulation.agent(777).weight.detach()[0], x[777], atol=1e-12, rtol=0)
 
 
 def test_a_buffer_that_forward_replaces():

@@ -27,14 +27,14 @@ class Poller:
 
     def poll(self) -> bool:
         """Moves what can move, and says whether anything did."""
-        place = self._place
+        place, moved = self._place, False
         with place.progress.lock, place.progress.guard():
             while place.to_close:
                 Channel.close(*place.to_close.popleft())
             if not place.progress.fault:
                 self._watchdog.listen()
-                return place.progress.poll()
-        return False
+                moved = place.progress.poll()
+        return place.progress.compute() or moved
 
     def block(
         self,

@@ -123,7 +123,7 @@ def broadcast(link: Link, x: Tensor, root: int) -> Steps:
     yield [link.send(x, peer) for peer in reversed(children)]
 
 
-def _reduce(parts: Sequence[Tensor], op: str, out: Tensor, count: int) -> None:
+def reduce(parts: Sequence[Tensor], op: str, out: Tensor, count: int) -> None:
     total = out if out.dtype == wide(out.dtype) else torch.empty_like(out, dtype=torch.float32)
     total.copy_(parts[0])
     for part in parts[1:]:
@@ -150,7 +150,7 @@ def reduce_shard(
         link.send(shards[peer], peer) for peer in others
     ]
     mine = out.tensor_split(len(members))[members.index(rank)]
-    _reduce(list(parts.values()), op, mine, len(members))
+    yield lambda: reduce(list(parts.values()), op, mine, len(members))
     return mine
 
 
@@ -180,7 +180,7 @@ def allreduce(link: Link, x: Tensor, op: str) -> Steps:
     total = torch.empty_like(x, dtype=wide(x.dtype))
     inbox = {peer: torch.empty_like(total) for peer in children}
     yield from swap(link, x, (), inbox)
-    _reduce([x, *inbox.values()], op, total, 1 if parent else size)
+    reduce([x, *inbox.values()], op, total, 1 if parent else size)
     yield from swap(link, total, parent, {})
     out.copy_(total)
     yield from broadcast(link, out, 0)

@@ -22,7 +22,7 @@ from gossip_mpi._run_log import log_format
 from gossip_mpi._run_log.sketch import sketch
 from gossip_mpi._run_log.timeline import Timeline
 from gossip_mpi._transport.meter import Meter
-from gossip_mpi.optim._base import GossipOptimizer
+from gossip_mpi.optim._optimizer import GossipOptimizer
 
 log = logging.getLogger("gossip_mpi")
 
@@ -54,7 +54,7 @@ class RunLog:
         *,
         timeline: bool = False,
     ) -> None:
-        if not isinstance(optimizer, GossipOptimizer) or optimizer._simulated:
+        if not isinstance(optimizer, GossipOptimizer) or not optimizer._ranks:
             raise TypeError(
                 f"RunLog got a {type(optimizer).__name__}; give it the gm.optim optimizer that "
                 "you call step() on"
@@ -93,7 +93,7 @@ class RunLog:
         numbers = {name: _number(name, value) for name, value in values.items()}
         if self._closing is None:
             return
-        step, taken = self._optimizer._steps, _all_steps()
+        step, taken = self._optimizer._stepper.agent.step, _all_steps()
         line: dict[str, Any] = {"step": step, "steps": taken - self._taken, "values": numbers}
         if step // _STEPS_PER_SKETCH != self._sketched:
             self._sketched = step // _STEPS_PER_SKETCH

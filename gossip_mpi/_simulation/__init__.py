@@ -10,9 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from gossip_mpi._simulation.agents import Agents, Loss
-from gossip_mpi._simulation.updates import RuleUpdate, WrapperUpdate
-from gossip_mpi.optim._base import GossipOptimizer, simulated_size
-from gossip_mpi.optim._sgd import SGDOptimizer
+from gossip_mpi._simulation.seats import Seats
 from gossip_mpi.topology._base import whole_number
 
 # Each step's W passes through a dense n × n array.
@@ -41,34 +39,12 @@ class Simulation:
     """All agents of a run. Get one from `gm.simulate`."""
 
     def __init__(self, agents: Agents, make_optimizer: Callable[[nn.Module], Any]) -> None:
-        def build() -> Any:
-            token = simulated_size.set(agents.size)
-            try:
-                return make_optimizer(agents.model)
-            finally:
-                simulated_size.reset(token)
-
-        self._agents, self._optimizer = agents, build()
-        if not isinstance(self._optimizer, GossipOptimizer):
-            raise TypeError(
-                f"make_optimizer returned a {type(self._optimizer).__name__}; return one of "
-                "gm.optim, such as gm.optim.AdaptWithCombine(optimizer, topology='ring')"
-            )
-        if not agents.stacks.keys() >= set(self._optimizer._params()):
-            raise ValueError(
-                "the optimizer has parameters of another model; in make_optimizer, take them "
-                "from the model that it is given"
-            )
-        self._update = (
-            RuleUpdate(self._optimizer, agents)
-            if isinstance(self._optimizer, SGDOptimizer)
-            else WrapperUpdate(self._optimizer, agents, build)
-        )
+        self._agents, self._seats = agents, Seats(agents, make_optimizer)
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
         """Its `param_groups` hold for all agents. Attach schedulers to it."""
-        return self._optimizer
+        return self._seats.optimizer
 
     def step(self, loss: Loss, batches: Sequence[Any], *, vectorize: bool = False) -> Tensor:
         """Takes one step of every agent, and returns their losses.
@@ -87,7 +63,7 @@ class Simulation:
         compute = self._agents.gradients_at_once if vectorize else self._agents.gradients_in_turn
         losses, gradients = compute(loss, batches)
         with torch.no_grad():
-            self._update.step(gradients)
+            self._seats.step(gradients)
         return losses
 
     def agent(self, rank: int) -> nn.Module:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Generator, Hashable, Sequence
+from collections.abc import Callable, Generator, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -52,7 +52,8 @@ class Transfer:
         return self.done
 
 
-Steps = Generator[Sequence[Transfer], None, Any]
+# A task yields transfers to wait for, or arithmetic, which is run outside the progress lock.
+Steps = Generator[Sequence[Transfer] | Callable[[], object], None, Any]
 
 
 @dataclass(eq=False, slots=True)
@@ -65,6 +66,7 @@ class Task:
     steps: Steps
     gate: Gate | None
     transfers: Sequence[Transfer] = ()
+    computing: bool = False
     result: Any = None
     error: BaseException | None = None
     done: bool = False

@@ -6,7 +6,7 @@ import contextlib
 import threading
 import time
 from collections import deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from gossip_mpi._transport.channel import Channel, Route, Task, Transfer
@@ -37,6 +37,7 @@ class Progress:
         self.meters: list[Meter] = []
         self.survives = False
         self._pace = Pace()
+        self._arithmetic: deque[tuple[Task, Callable[[], object]]] = deque()
         self._requests: list[MPI.Request] = []
         self.move_to(comm, local_ranks)
 
@@ -109,6 +110,23 @@ class Progress:
                     self._advance(tag)
             return moved
 
+    def compute(self) -> bool:
+        """Does one piece of the tasks' arithmetic, if there is any. Other threads go on polling."""
+        try:
+            task, work = self._arithmetic.popleft()
+        except IndexError:
+            return False
+        try:
+            work()
+        except Exception as error:
+            task.error = error
+        finally:
+            with self.lock:
+                task.computing = False
+                if task.tag in self.tasks:
+                    self._advance(task.tag)
+        return True
+
     def test(self, requests: list[MPI.Request]) -> list[int]:
         """The places of the requests that have just finished."""
         if not self.survives:
@@ -172,11 +190,17 @@ class Progress:
         queue = self.tasks[tag]
         while queue:
             task = queue[0]
-            if (task.gate and not task.gate.query()) or not all(t.done for t in task.transfers):
+            closed = task.computing or (task.gate and not task.gate.query())
+            if closed or not all(transfer.done for transfer in task.transfers):
                 return
             task.gate = None
             try:
-                task.transfers = next(task.steps)
+                asked = task.steps.throw(task.error) if task.error else next(task.steps)
+                if callable(asked):
+                    task.computing = True
+                    self._arithmetic.append((task, asked))
+                else:
+                    task.transfers = asked
                 continue
             except StopIteration as end:
                 task.result = end.value

@@ -92,29 +92,22 @@ class Buffer:
         self._copier = _copier(tensor.device)
         self._last_read: Any = None
         self._last_copy: Gate | None = None
-        self._parts: dict[tuple[int, int], Tensor] = {}
 
-    def part(self, span: slice) -> Tensor:
-        """`tensor[span]`, which is kept, since every step asks for the same ones."""
-        key = span.start, span.stop
-        if key not in self._parts:
-            self._parts[key] = self.tensor[span]
-        return self._parts[key]
-
-    def export(self, span: slice) -> Gate | None:
-        """Hands a written span to MPI, which may read it once the gate opens."""
+    def export(self) -> Gate | None:
+        """Hands what was written to MPI, which may read it once the gate opens."""
         written = self._copier.mark()
         if self.wire is self.tensor:
             return written
-        return self._copier.copy(self.wire[span], self.tensor[span], written)
+        return self._copier.copy(self.wire, self.tensor, written)
 
     def vacate(self) -> Gate | None:
         """Ends the use of what was received; MPI may write again once the gate opens."""
         self._last_read = self._copier.mark()
         return self._last_read if self.wire is self.tensor else self._last_copy
 
-    def admit(self, span: slice) -> None:
-        """Makes a received span visible to computation."""
+    def admit(self) -> Tensor:
+        """Makes what was received visible to computation."""
         if self.wire is not self.tensor:
-            self._last_copy = self._copier.copy(self.tensor[span], self.wire[span], self._last_read)
+            self._last_copy = self._copier.copy(self.tensor, self.wire, self._last_read)
             self._copier.compute_after(self._last_copy)
+        return self.tensor

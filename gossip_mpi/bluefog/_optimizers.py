@@ -18,7 +18,7 @@ from gossip_mpi._ops import averaging, models
 from gossip_mpi.bluefog import _collectives, _job
 from gossip_mpi.bluefog._handles import synchronize
 from gossip_mpi.optim._asynchronous import assign, flattened, unflattened
-from gossip_mpi.optim._wrappers import inner_attribute
+from gossip_mpi.optim._inner import inner_attribute
 from gossip_mpi.topology._base import whole_number
 
 Models = nn.Module | list[nn.Module]

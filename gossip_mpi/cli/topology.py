@@ -99,26 +99,26 @@ def _speed(graph: Topology, megabytes: float) -> dict[str, str]:
 
 
 def _stability(graph: Topology, momentum: float) -> dict[str, str]:
-    from gossip_mpi.optim import _rms_limits, _stability
+    from gossip_mpi.optim import _corrected, _decentlam
 
-    def verdict(choice: _stability.Choice, growth: float) -> str:
-        rate = f", α={choice.mixing_rate:g}" if choice.mixing_rate != 1 else ""
-        return "diverges" if growth >= 1 else choice.variant + rate
+    def verdict(choice: _decentlam.Choice, growth: float) -> str:
+        rate = f", α={choice[1]:g}" if choice[1] != 1 else ""
+        return "diverges" if growth >= 1 else choice[0] + rate
 
     def rms(exact: bool) -> str:
         try:
-            rate = _rms_limits.mixing_rate(graph, exact)
+            rate = _corrected.safe_rate(graph, exact)
         except ValueError:
             return "refused"
-        limit = _rms_limits.tau_limit(graph, exact, rate)
+        limit = _corrected.room(graph, exact, rate)
         return f"|tau|<{limit:.2g}" + (f", α={rate:g}" if rate != 1 else "")
 
-    plain = _stability.growth(graph, _stability.Choice("published", 1.0), 0.0) < 1 - 1e-9
+    plain = _decentlam.growth(graph, ("published", 1.0), 0.0) < 1 - 1e-9
     weighted = "" if graph._doubly_stochastic else ", weighted"
     return {
         "topology": graph.name,
         "DSGD, DmSGD, wrappers": ("stable" if plain else "oscillate") + weighted,
-        "DecentLaM": verdict(*_stability.choose(graph, momentum, 1, "auto", None)),
+        "DecentLaM": verdict(*_decentlam.choose(graph, momentum, 1, "auto", None)),
         "DSGRMS": rms(False),
         "EDSGRMS": rms(True),
     }

@@ -1,12 +1,14 @@
 """Decentralized optimizers. Each is a `torch.optim.Optimizer`."""
 
-from gossip_mpi.optim._algorithms import DSGD, DecentLaM, DmSGD, PmSGD, QuasiGlobalMomentum
+from gossip_mpi._engine.codecs import Codec
 from gossip_mpi.optim._asynchronous import AsyncPushSum
 from gossip_mpi.optim._choco import ChocoSGD
 from gossip_mpi.optim._corrected import ExactDiffusion, GradientTracking, StochasticGradientPush
+from gossip_mpi.optim._decentlam import DecentLaM
 from gossip_mpi.optim._from_rule import FromRule
+from gossip_mpi.optim._momentum import DSGD, DmSGD, PmSGD, QuasiGlobalMomentum
 from gossip_mpi.optim._rms import DSGRMS, EDSGRMS
-from gossip_mpi.optim._rules import Rule
+from gossip_mpi.optim._rule import Agent, Rule
 from gossip_mpi.optim._wrappers import AdaptThenCombine, AdaptWithCombine
 
 __all__ = [
@@ -15,8 +17,10 @@ __all__ = [
     "EDSGRMS",
     "AdaptThenCombine",
     "AdaptWithCombine",
+    "Agent",
     "AsyncPushSum",
     "ChocoSGD",
+    "Codec",
     "DecentLaM",
     "DmSGD",
     "ExactDiffusion",

@@ -12,16 +12,25 @@ from torch.optim import Optimizer
 
 from gossip_mpi._engine.trace import span
 from gossip_mpi._job import runtime
-from gossip_mpi._ops import averaging, survival
+from gossip_mpi._ops import survival
 from gossip_mpi._ops.windows.push_sum import PushSum, work_until_all
 from gossip_mpi.errors import GossipError
-from gossip_mpi.optim._base import Closure, simulated_size
-from gossip_mpi.optim._planning import signature
-from gossip_mpi.optim._wrappers import Wrapper
+from gossip_mpi.optim._inner import Closure
+from gossip_mpi.optim._optimizer import GossipOptimizer
+from gossip_mpi.optim._options import Nonfinite
+from gossip_mpi.optim._plan import Plan
+from gossip_mpi.optim._rule import Agent
+from gossip_mpi.optim._team import Ranks, simulated
+from gossip_mpi.optim._wrappers import Combine
 from gossip_mpi.topology import Topology
 
 
-class AsyncPushSum(Wrapper):
+class _AnyGraph(Combine):
+    def on_graph(self, agent: Agent) -> None:
+        """Push-sum weighs the ranks evenly on any."""
+
+
+class AsyncPushSum(GossipOptimizer):
     """Steps the wrapped optimizer, takes in whatever has come, and passes a share on.
 
     Ranks may run at any speeds, and take different numbers of steps. Every rank builds it, with
@@ -34,16 +43,21 @@ class AsyncPushSum(Wrapper):
                 ...
     """
 
-    _algorithm = "AsyncPushSum"
-    _refused_options = ("overlap", "wire_dtype", "average_every", "shared_memory", "grad_scaler")
-    _balances = True
-
-    def __init__(self, optimizer: Optimizer, *, topology: Topology | str, **options: Any) -> None:
-        if simulated_size.get():
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        *,
+        topology: Topology | str,
+        broadcast_parameters: bool = True,
+        mix_every: int = 1,
+        nonfinite: Nonfinite = "raise",
+    ) -> None:
+        if simulated.get():
             raise TypeError("AsyncPushSum depends on ranks' speeds, which a simulation lacks")
-        super().__init__(optimizer, topology=topology, **options)
+        super().__init__(_AnyGraph(), locals())
+        # Ranks that run freely have no rounds, so a `PushSum` takes the place of the mixer.
         self._average: PushSum | None = None
-        self._mixed: list[Tensor] = []
+        self._plan: Plan | None = None
         self._replan()
 
     @contextlib.contextmanager
@@ -53,50 +67,44 @@ class AsyncPushSum(Wrapper):
         yield
         self._settle()
 
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._plan = None
+
     @torch.no_grad()
     def _settle(self) -> None:
         work_until_all("opt.join()", self._mix)
         self._mix(last=True)
-        if self._recovery:
-            survival.stop_if_too_few()
+        survival.stop_if_too_few()
 
-    def _after_loss(self) -> None:
-        # Its PushSum goes on by itself, since ranks that run freely have no point to meet at.
-        planned = self._planned
-        super()._after_loss()
-        self._planned = planned
-
-    def _step(self, closure: Closure, idle: bool) -> Any:
+    def _advance(self, ranks: Ranks, closure: Closure, *, idle: bool, grad_mode: bool) -> Any:
         self._replan()
-        loss = self._adapt(closure, idle)
-        if self._mixes:
-            self._mix()
-        self._steps += 1
-        runtime.world().free_steps += 1
-        if runtime.world().recovery.too_few:
+        loss = self._stepper.begin(closure, idle=idle, grad_mode=grad_mode)
+        if self._stepper.mixes:
+            with self._stepper.guarded():
+                self._mix()
+        self._stepper.end()
+        ranks.world.free_steps += 1
+        if ranks.world.recovery.too_few:
             self._settle()
         return loss
 
     def _replan(self) -> None:
         """Every rank starts anew once the parameters are others, or have been loaded."""
-        if self._is_planned() or self._size == 1:
+        stepper = self._stepper
+        if stepper.agent.size == 1 or (plan := stepper.planner.current()) is self._plan:
             return
-        params = list(dict(self._live()))
-        self._admit("step()")
-        trained = set(params)
-        facts = [
-            (f"whether parameter {i} is trained", str(p in trained))
-            for i, p in enumerate(self._params())
-        ]
-        averaging.check_same(facts, "AsyncPushSum")
+        stepper.agreement.admit("step()")
+        stepper.team.check_same(plan.facts, "AsyncPushSum")
         if self._average:
             self._average.free()
-        self._mixed, self._planned = params, signature(self._live())
-        self._average = PushSum(flattened(params), self._topology) if params else None
+        self._plan, params = plan, plan.layout.params
+        self._average = PushSum(flattened(params), self.topology) if params else None
 
     def _mix(self, *, last: bool = False) -> None:
-        if average := self._average:
-            push_parameters(average, self._mixed, average.drain if last else average.step)
+        if (average := self._average) and self._plan:
+            params = self._plan.layout.params
+            push_parameters(average, params, average.drain if last else average.step)
 
 
 def push_parameters(average: PushSum, params: Sequence[Tensor], mix: Callable[[], None]) -> None:

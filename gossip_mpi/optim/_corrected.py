@@ -1,79 +1,145 @@
-"""Optimizers that correct for data that differs by rank, or for a lopsided graph."""
+"""Algorithms that correct for data that differs by rank, or for a lopsided graph."""
 
 from __future__ import annotations
 
-from functools import partial
+import functools
+from collections.abc import Mapping
 from typing import Any
 
 import networkx as nx
 import numpy as np
+import torch
+from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from gossip_mpi._job import runtime
-from gossip_mpi.errors import Interrupted
-from gossip_mpi.optim import _options, _rms_limits, _rules
-from gossip_mpi.optim._base import simulated_size
-from gossip_mpi.optim._engine import Engine
-from gossip_mpi.optim._from_rule import RuleOptimizer
-from gossip_mpi.optim._gradients import Gradients
+from gossip_mpi.optim import _options
+from gossip_mpi.optim._optimizer import GossipOptimizer
+from gossip_mpi.optim._options import Nonfinite, Overlap
+from gossip_mpi.optim._rule import Agent, Rule
 from gossip_mpi.topology import Topology, _push, from_graph
-from gossip_mpi.topology._weights import Floats
+from gossip_mpi.topology._analysis import smallest_eigenvalue
+
+# A graph that leaves less room than this is too near divergence, and is made lazy.
+_LEAST_ROOM, _LAZY = 0.1, 0.5
 
 
-class ExactDiffusion(RuleOptimizer):
+def room(topology: Topology, exact: bool, mixing_rate: float, name: str = "the rule") -> float:
+    """The largest mask with which the RMS pair converges, from linearizing it.
+
+    It is not above 0 if the graph itself diverges. Exact diffusion needs more of the graph.
+    """
+    eigenvalue = smallest_eigenvalue(topology)
+    if eigenvalue is None or (exact and topology.period != 1):
+        needs = "the same symmetric W at every step" if exact else "a symmetric W"
+        raise ValueError(
+            f"{name} needs {needs}, which topology {topology.name!r} lacks; use "
+            "'symmetric-exponential', 'ring' or another static, undirected "
+            f"graph{'' if exact else ', or random-match'}"
+        )
+    least = 1 - mixing_rate * (1 - eigenvalue)
+    return 1.0 if least >= 0 else round((1 + (3 if exact else 1) * least) / (1 - least), 4)
+
+
+def safe_rate(topology: Topology, exact: bool, name: str = "the rule") -> float:
+    return 1.0 if room(topology, exact, 1.0, name) >= _LEAST_ROOM else _LAZY
+
+
+def make_lazy_if_need_be(agent: Agent, exact: bool, pinned: float | None) -> None:
+    where = f"{agent.name} on {agent.topology.name!r}"
+    needed = safe_rate(agent.topology, exact, agent.name)
+    if agent.losses:
+        agent.mixing_rate = min(agent.mixing_rate, needed)
+        return
+    if pinned and room(agent.topology, exact, pinned) <= 0:
+        raise ValueError(f"{where} diverges with mixing_rate {pinned:g}; leave that unset")
+    agent.mixing_rate = pinned or needed
+    if agent.mixing_rate != (pinned or 1):
+        agent.warn(f"{where} mixes with (I + W)/2, since W itself is at or near divergence")
+
+
+def require_balance(agent: Agent) -> None:
+    if not agent.balanced:
+        raise ValueError(
+            f"{agent.name} needs columns that sum to 1, which topology {agent.topology.name!r} "
+            "lacks; use an undirected one, or StochasticGradientPush"
+        )
+
+
+class Diffusion(Rule):
+    # x − ψ_previous, which is the sum of all pulls so far, and so sums to 0 over agents.
+    state = ("correction",)
+    runs_when_idle = True
+
+    def __init__(self, mixing_rate: float | None) -> None:
+        _options.check_mixing_rate(mixing_rate)
+        self.mixing_rate = mixing_rate and float(mixing_rate)
+
+    def message(self, v: Any, z: Tensor) -> None:
+        torch.add(v.x, v.g, alpha=-v.lr, out=z).add_(v.correction)
+
+    def finish(self, v: Any, pull: Tensor) -> None:
+        v.x.add_(v.g, alpha=-v.lr).add_(v.correction.add_(pull))
+
+    def on_graph(self, agent: Agent) -> None:
+        make_lazy_if_need_be(agent, True, self.mixing_rate)
+
+
+class ExactDiffusion(GossipOptimizer):
     """ψ = x − γg and x⁺ = W(ψ + x − ψ_previous), which has no bias from differing data.
 
-    It needs a static, symmetric W. Every rank builds it, with the same arguments.
+    It needs a static, symmetric W, and must mix with it in every step. Every rank builds it, with
+    the same arguments.
 
     Args:
         mixing_rate: the α of the lazy weights (1 − α)I + αW. By default 1, or ½ on a graph where
             that would diverge.
     """
 
-    _algorithm = "ExactDiffusion"
-    _rule = _rules.ExactDiffusion()
-    # Its correction belongs to one W, so every step must use that one.
-    _refused_options = ("mix_every", "average_every")
-
     def __init__(
         self,
         params: ParamsT,
         lr: float,
         *,
         topology: Topology | str,
-        weight_decay: float = 0,
         mixing_rate: float | None = None,
-        **options: Any,
+        weight_decay: float = 0,
+        overlap: Overlap = True,
+        broadcast_parameters: bool = True,
+        wire_dtype: torch.dtype | None = None,
+        shared_memory: bool = True,
+        nonfinite: Nonfinite = "raise",
+        grad_scaler: torch.amp.GradScaler | None = None,
     ) -> None:
-        _options.check_mixing_rate(mixing_rate)
-        super().__init__(params, {"lr": lr, "weight_decay": weight_decay}, topology, options)
-        self._rate = _rms_limits.checked_rate(
-            self._algorithm, self._topology, True, mixing_rate, self._rank
-        )
-        self._connect(("mixing_rate", str(mixing_rate and float(mixing_rate))))
-
-    def _after_loss(self) -> None:
-        super()._after_loss()
-        self._rate = min(self._rate, _rms_limits.mixing_rate(self._topology, exact=True))
+        super().__init__(Diffusion(mixing_rate), locals())
 
     @property
     def mixing_rate(self) -> float:
         """The α in use."""
-        return self._rate
+        return self._stepper.agent.mixing_rate
 
 
-class GradientTracking(RuleOptimizer):
+class Tracking(Rule):
+    # y − g_previous, which sums to 0 over agents.
+    state = ("correction",)
+    runs_when_idle = True
+    message_parts = "model", "gradient"
+
+    def message(self, v: Any, z: tuple[Tensor, Tensor]) -> None:
+        torch.add(v.x, torch.add(v.g, v.correction, out=z[1]), alpha=-v.lr, out=z[0])
+
+    def finish(self, v: Any, pull: tuple[Tensor, Tensor]) -> None:
+        v.x.add_(v.g + v.correction, alpha=-v.lr).add_(pull[0])
+        v.correction.add_(pull[1])
+
+    def on_graph(self, agent: Agent) -> None:
+        require_balance(agent)
+
+
+class GradientTracking(GossipOptimizer):
     """u = y + g − g_previous, x⁺ = W(x − γu) and y⁺ = Wu, so y tracks the mean gradient.
 
-    It sends two models' bytes a step, the second inside `step()`. Every rank builds it, with the
-    same arguments.
+    It sends two models' bytes a step. Every rank builds it, with the same arguments.
     """
-
-    _algorithm = "GradientTracking"
-    _rule = _rules.TrackedDescent()
-    _second_rule: _rules.Rule = _rules.Tracker()
-    _needs_balance = True
-    _second: Engine | None = None
 
     def __init__(
         self,
@@ -82,32 +148,45 @@ class GradientTracking(RuleOptimizer):
         *,
         topology: Topology | str,
         weight_decay: float = 0,
-        **options: Any,
+        overlap: Overlap = True,
+        broadcast_parameters: bool = True,
+        wire_dtype: torch.dtype | None = None,
+        mix_every: int = 1,
+        average_every: int | None = None,
+        shared_memory: bool = True,
+        nonfinite: Nonfinite = "raise",
+        grad_scaler: torch.amp.GradScaler | None = None,
     ) -> None:
-        super().__init__(params, {"lr": lr, "weight_decay": weight_decay}, topology, options)
-        self._connect()
-
-    def _release(self) -> None:
-        super()._release()
-        self._second = None
-
-    def _adopt(self, engine: Engine) -> None:
-        super()._adopt(engine)
-        self._second = Engine(self._exchange(engine.layout), self._algorithm)
-
-    def _mix(self, engine: Engine, gradients: Gradients) -> None:
-        if not (second := self._second):
-            raise Interrupted
-        self._flatten_state(engine.layout.slabs)
-        gradients, settings = self._publish(engine, gradients), self._all_settings()
-        self._open(second)
-        second.publish(partial(self._write, self._second_rule, gradients, settings))
-        first, then = engine.arrivals(), second.arrivals()
-        engine.collect(partial(self._finish, self._rule, gradients, settings), first)
-        second.collect(partial(self._finish, self._second_rule, gradients, settings), then)
+        super().__init__(Tracking(), locals())
 
 
-class StochasticGradientPush(RuleOptimizer):
+class Push(Rule):
+    """z = x − γg/w and x⁺ = Pz, with the P of topology/_push.py."""
+
+    def __init__(self, first: Topology | None) -> None:
+        """`first` is P for the ranks that the job begins with, where the user gave its weights."""
+        self._first = first
+
+    def message(self, v: Any, z: Tensor) -> None:
+        torch.add(v.x, v.g, alpha=-v.lr / v.weight, out=z)
+
+    def finish(self, v: Any, pull: Tensor) -> None:
+        v.x.add_(v.g, alpha=-v.lr / v.weight).add_(pull)
+
+    def on_graph(self, agent: Agent) -> None:
+        given = self._first if self._first and self._first.size == agent.size else None
+        agent.topology = given or _pushed(agent.topology, agent.size)
+
+    def step_values(self, agent: Agent) -> Mapping[str, Any]:
+        weights = _push.push_weights(agent.topology, agent.step // agent.mix_every)
+        return {"weight": float(weights[agent.rank])}
+
+
+# The agents of a simulation share one.
+_pushed = functools.lru_cache(maxsize=8)(_push.pushed)
+
+
+class StochasticGradientPush(GossipOptimizer):
     """u⁺ = C(u − γg), w⁺ = Cw and x = u/w, which weighs all ranks evenly on any directed graph.
 
     Every rank builds it, with the same arguments.
@@ -117,31 +196,24 @@ class StochasticGradientPush(RuleOptimizer):
             topology each rank splits evenly between itself and its destinations.
     """
 
-    _algorithm = "StochasticGradientPush"
-    _rule = _rules.GradientPush()
-    _balances = True
-
     def __init__(
-        self, params: ParamsT, lr: float, *, topology: Any, weight_decay: float = 0, **options: Any
+        self,
+        params: ParamsT,
+        lr: float,
+        *,
+        topology: Any,
+        weight_decay: float = 0,
+        overlap: Overlap = True,
+        broadcast_parameters: bool = True,
+        wire_dtype: torch.dtype | None = None,
+        mix_every: int = 1,
+        average_every: int | None = None,
+        shared_memory: bool = True,
+        nonfinite: Nonfinite = "raise",
+        grad_scaler: torch.amp.GradScaler | None = None,
     ) -> None:
-        named = isinstance(topology, Topology | str)
-        edges = (
-            runtime.world().recovery.topology(topology)
-            if named and not simulated_size.get()
-            else topology
-        )
-        pushed = _push.pushed(edges, simulated_size.get() or runtime.size())
-        super().__init__(params, {"lr": lr, "weight_decay": weight_decay}, pushed, options)
-        self._given = edges if named else from_graph(nx.DiGraph(np.asarray(edges).T), weight=None)
-        self._connect()
-
-    def _after_loss(self) -> None:
-        super()._after_loss()
-        self._topology = _push.pushed(self._topology, self._size)
-
-    def _push_weights(self) -> Floats:
-        return _push.push_weights(self._topology, self._steps // self._options.mix_every)
-
-    def _all_settings(self) -> list[dict[str, Any]]:
-        gain = 1 / float(self._push_weights()[self._rank])
-        return [settings | {"gain": gain} for settings in super()._all_settings()]
+        first = None
+        if not isinstance(topology, Topology | str):
+            first = _push.pushed(topology, len(topology))
+            topology = from_graph(nx.DiGraph(np.asarray(topology).T), weight=None)
+        super().__init__(Push(first), locals())

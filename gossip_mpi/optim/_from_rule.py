@@ -1,54 +1,58 @@
-"""Optimizers that follow their rule in every step, with or without mixing."""
+"""The optimizer for a rule of your own."""
 
 from __future__ import annotations
 
-from typing import Any
-
+import torch
+from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from gossip_mpi.optim import _rule_check
-from gossip_mpi.optim._gradients import Gradients
-from gossip_mpi.optim._layout import Slab
-from gossip_mpi.optim._rules import Rule
-from gossip_mpi.optim._sgd import SGDOptimizer
+from gossip_mpi.optim._optimizer import GossipOptimizer
+from gossip_mpi.optim._options import Nonfinite, Overlap
+from gossip_mpi.optim._rule import Rule
 from gossip_mpi.topology import Topology
 
 
-class RuleOptimizer(SGDOptimizer):
-    def _key_of(self, name: str) -> str:
-        return name
-
-    def _keeps_state(self, slab: Slab) -> bool:
-        return True
-
-    def _step_alone(self, gradients: Gradients) -> None:
-        self._finish_alone(gradients)
-
-
-class FromRule(RuleOptimizer):
+class FromRule(GossipOptimizer):
     """Runs a `Rule` of your own, with overlap, checkpoints and all options of the others.
 
     Every rank builds it, with the same arguments.
+
+    Args:
+        params: the parameters, or a torch optimizer. That one takes each step first, with its own
+            `lr` and `weight_decay`, and the rule then runs only in steps that mix.
 
     Example:
         opt = gm.optim.FromRule(model.parameters(), 0.1, rule=MyRule(), topology="ring")
     """
 
-    _algorithm = "FromRule"
-
     def __init__(
         self,
-        params: ParamsT,
-        lr: float,
+        params: ParamsT | Optimizer,
+        lr: float | None = None,
         *,
-        rule: Rule,
         topology: Topology | str,
+        rule: Rule,
         weight_decay: float = 0,
-        **options: Any,
+        overlap: Overlap = True,
+        broadcast_parameters: bool = True,
+        wire_dtype: torch.dtype | None = None,
+        mix_every: int = 1,
+        average_every: int | None = None,
+        shared_memory: bool = True,
+        nonfinite: Nonfinite = "raise",
+        grad_scaler: torch.amp.GradScaler | None = None,
     ) -> None:
-        _rule_check.check(rule)
-        self._rule = rule
+        arguments = dict(locals())
+        _rule_check.check_form(rule)
         self._algorithm = f"FromRule({type(rule).__name__})"
-        super().__init__(params, {"lr": lr, "weight_decay": weight_decay}, topology, options)
-        plain = {k: v for k, v in vars(rule).items() if isinstance(v, float | int | str)}
-        self._connect(*((f"the rule's {name}", repr(value)) for name, value in plain.items()))
+        if isinstance(params, Optimizer) == (lr is not None or bool(weight_decay)):
+            raise TypeError("give FromRule parameters and an lr, or a torch optimizer alone")
+        if rule.keeps_ranks_equal and (mix_every > 1 or average_every):
+            raise TypeError("a rule that keeps ranks equal takes no mix_every or average_every")
+        if rule.wire_codec and (wire_dtype or rule.keeps_ranks_equal):
+            raise TypeError("a rule with a codec takes no wire_dtype, and cannot keep ranks equal")
+        if isinstance(params, Optimizer):
+            arguments["optimizer"] = params
+        super().__init__(rule, arguments)
+        _rule_check.check(rule, self._stepper.plain_values()[0])

@@ -1,46 +1,72 @@
-"""The gradients as a rule should see them, for one pass over the blocks."""
+"""The gradients as a rule should see them."""
 
 from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
 
-from gossip_mpi.optim._layout import Block
+from gossip_mpi._engine import aliases
+from gossip_mpi.optim._rule import Agent, Rule
 
 
 class Gradients:
-    def __init__(self, *, idle: bool = False, factor: Tensor | None = None) -> None:
-        """`factor` undoes a GradScaler's scale."""
-        self._idle = idle
-        self._factor = factor
+    """They are read as they are asked for, so one of these serves a single step."""
+
+    def __init__(
+        self,
+        rule: Rule,
+        agent: Agent,
+        sharing: Mapping[Tensor, list[Tensor]],
+        *,
+        idle: bool,
+        factor: Tensor | None = None,
+    ) -> None:
+        """`sharing` is the plan's. `factor` undoes a GradScaler's scale."""
+        self._rule, self._agent, self._sharing = rule, agent, sharing
+        self._idle, self._factor = idle, factor
+        self.are_whole = type(rule).whole_gradient is not Rule.whole_gradient
         self._dense: dict[Tensor, Tensor] = {}
+        self._whole: dict[Tensor, Tensor] = {}
+        self._places: dict[Tensor, tuple[int, dict]] = {}
 
     def is_idle(self, param: Tensor) -> bool:
+        if self._sharing and param in self._sharing:
+            return self._idle or all(alias.grad is None for alias in self._sharing[param])
         return self._idle or param.grad is None
 
     def of(self, param: Tensor) -> Tensor:
         grad = param.grad
-        assert grad is not None
-        if grad.layout == torch.strided:
+        shared = self._sharing and param in self._sharing
+        if not shared and grad is not None and grad.layout is torch.strided:
             return grad
         if param not in self._dense:
-            self._dense[param] = grad.to_dense()
+            first, *others = (
+                aliases.as_for(param, alias, alias.grad.to_dense())
+                for alias in self._sharing.get(param, [param])
+                if alias.grad is not None
+            )
+            # Torch would decay the memory once for each parameter over it.
+            decay = len(others) and len(others) * self._place(param)[1].get("weight_decay", 0)
+            self._dense[param] = sum(others, first.add_(param, alpha=decay))
         return self._dense[param]
 
-    def load(self, block: Block, x: Tensor | None = None, decay: float = 0) -> Tensor:
-        g = block.load("g", [self.of(param) for param in block.params])
-        if self._factor is not None:
-            g = torch.mul(g, self._factor.to(g.device), out=block.scratch("g"))
-        if decay and x is not None:
-            g = torch.add(g, x, alpha=decay, out=block.scratch("g"))
-        return g
+    def unscaled(self, g: Tensor) -> Tensor:
+        return g if self._factor is None else g * self._factor
 
-    def whole(self, param: Tensor, decay: float) -> Tensor:
-        """As `load`, for one whole parameter."""
-        g = self.of(param)
-        if self._factor is not None:
-            g = g * self._factor.to(g.device)
-        return g.add(param, alpha=decay) if decay else g
+    def whole(self, param: Tensor) -> Tensor:
+        if param not in self._whole:
+            (index, group), g = self._place(param), self.unscaled(self.of(param))
+            g = g.add(param, alpha=float(decay)) if (decay := group.get("weight_decay")) else g
+            self._whole[param] = self._rule.whole_gradient(self._agent, g, group, index)
+        return self._whole[param]
+
+    def _place(self, param: Tensor) -> tuple[int, dict]:
+        if not self._places:
+            pairs = ((p, group) for group in self._agent.param_groups for p in group["params"])
+            self._places = {p: (index, group) for index, (p, group) in enumerate(pairs)}
+        return self._places[param]
 
 
 def unscaling_factor(scale: Tensor) -> Tensor:
@@ -48,7 +74,7 @@ def unscaling_factor(scale: Tensor) -> Tensor:
     return scale.double().reciprocal().float().reshape(())
 
 
-def unscale(params: list[Tensor], scale: Tensor) -> None:
+def unscale(params: Iterable[Tensor], scale: Tensor) -> None:
     """Does GradScaler's part of the step."""
     factor = unscaling_factor(scale)
     grads = [param.grad for param in params if param.grad is not None]
@@ -56,7 +82,7 @@ def unscale(params: list[Tensor], scale: Tensor) -> None:
         torch._foreach_mul_([g for g in grads if g.device == device], factor.to(device))
 
 
-def are_finite(params: list[Tensor]) -> bool:
+def are_finite(params: Iterable[Tensor]) -> bool:
     grads = [param.grad for param in params if param.grad is not None]
     sums = [g.sum(dtype=torch.promote_types(g.dtype, torch.float32)).abs() for g in grads]
     return not sums or bool(torch.stack([s.to(sums[0]) for s in sums]).sum().isfinite())

@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
+import functools
+import inspect
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal
 
 import torch
+
+Overlap = bool | Literal["force"]
+Nonfinite = Literal["raise", "skip"]
 
 # Keys that are plainly meant for the optimizer, unlike a "name" that the user keeps in a group.
 _OPTION_NAMES = {
@@ -21,13 +26,13 @@ _OPTION_NAMES = {
 class Options:
     """See "Options" in docs/optimizers.md."""
 
-    overlap: bool | Literal["force"] = True
+    overlap: Overlap = True
     broadcast_parameters: bool = True
     wire_dtype: torch.dtype | None = None
     mix_every: int = 1
     average_every: int | None = None
     shared_memory: bool = True
-    nonfinite: Literal["raise", "skip"] = "raise"
+    nonfinite: Nonfinite = "raise"
     grad_scaler: torch.amp.GradScaler | None = None
 
     def __post_init__(self) -> None:
@@ -53,15 +58,22 @@ class Options:
 _FIELDS = [field.name for field in dataclasses.fields(Options)]
 
 
-def parse(
-    algorithm: str, given: dict[str, Any], own: Collection[str], refuse: Collection[str]
-) -> Options:
-    """`own` are the algorithm's other arguments, and `refuse` the options that it lacks."""
-    known = [name for name in _FIELDS if name not in refuse]
-    for name in given:
-        if name not in known:
-            raise TypeError(f"{algorithm} has no option {name!r}{_hint(name, [*own, *known])}")
-    return Options(**given)
+def among(arguments: Mapping[str, Any]) -> Options:
+    return Options(**{name: arguments[name] for name in _FIELDS if name in arguments})
+
+
+def with_hints(constructor: Callable[..., None]) -> Callable[..., None]:
+    """Makes the error for an unknown keyword say what was probably meant."""
+    known = list(inspect.signature(constructor).parameters)[1:]
+
+    @functools.wraps(constructor)
+    def checked(self: Any, *arguments: Any, **options: Any) -> None:
+        for name in options:
+            if name not in known:
+                raise TypeError(f"{self._algorithm} has no option {name!r}{_hint(name, known)}")
+        constructor(self, *arguments, **options)
+
+    return checked
 
 
 def one_of(name: str, value: Any, allowed: tuple[Any, ...]) -> None:
@@ -83,11 +95,26 @@ def check_group_keys(algorithm: str, group: dict[str, Any], known: Collection[st
             )
 
 
-def number(group: dict[str, Any], key: str, below: float = math.inf) -> float:
+def number(group: Mapping[str, Any], key: str, below: float = math.inf) -> float:
     value = float(group.get(key) or 0)
     if not 0 <= value < below:
         raise ValueError(f"{key} is {value}; it must be at least 0 and below {below}")
     return value
+
+
+def numbers(
+    algorithm: str, group: dict[str, Any], defaults: Mapping[str, Any], wrapped: bool
+) -> dict[str, Any]:
+    """A group's values for a rule. A wrapped optimizer checks its own, and applies the decay."""
+    own = {key: group.get(key, default) for key, default in defaults.items()}
+    own |= {key: float(value) for key, value in own.items() if hasattr(value, "shape")}
+    if wrapped:
+        return own | {"lr": group.get("lr"), "weight_decay": 0.0}
+    own |= {key: number(group, key) for key in ("lr", "weight_decay")}
+    # A scheduler may have put these there.
+    if any(group.get(key) and key not in own for key in ("momentum", "nesterov")):
+        check_group_keys(algorithm, group, own)
+    return own
 
 
 def _hint(name: str, known: Collection[str]) -> str:

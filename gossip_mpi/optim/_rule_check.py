@@ -3,57 +3,90 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from gossip_mpi.optim._rules import Rule, Values
+from gossip_mpi.optim._rule import Rule
 
-_TAKEN = {"x", "g", "z", "pull", "lr", "momentum", "nesterov"}
+_TAKEN = {"x", "g", "z", "pull", "lr"}
+# A rule may treat whole tensors only above or below some size, as clipping does.
+_SCALES = 1.0, 1e-9, 1e9
 
 
-def check(rule: Rule) -> None:
+def check_form(rule: Rule) -> None:
     if not isinstance(rule, Rule):
         raise TypeError(f"rule is {rule!r}; give an instance of a subclass of gm.optim.Rule")
-    name = type(rule).__name__
-    if isinstance(rule.state, str) or not _TAKEN.isdisjoint(rule.state):
-        raise ValueError(
-            f'{name}.state is {rule.state!r}; give a tuple of names, such as ("m",), other than '
-            f"{', '.join(sorted(_TAKEN))}"
-        )
-    names = ["x", "g", "z", "pull", *rule.state]
+    for field in "state", "message_parts":
+        names = getattr(rule, field)
+        if isinstance(names, str) or not _TAKEN.isdisjoint(names):
+            raise ValueError(
+                f'{type(rule).__name__}.{field} is {names!r}; give a tuple of names, such as '
+                f'("m",), other than {", ".join(sorted(_TAKEN))}'
+            )
+
+
+def check(rule: Rule, numbers: Mapping[str, Any]) -> None:
+    """`numbers` are the plain values of `v`."""
+    name, parts = type(rule).__name__, len(rule.message_parts)
+    names = ["x", "g", *rule.state]
     generator = torch.Generator().manual_seed(0)
-    start = 1 + torch.rand(len(names), 8, dtype=torch.float64, device="cpu", generator=generator)
-    whole, parts = start.clone(), start.clone()
-    # Other old contents of z must make no difference.
-    parts[names.index("z")] += 1
-    for numbers in (whole, parts[:, :3], parts[:, 3:]):
-        if mistake := _mistake(copy.deepcopy(rule), dict(zip(names, numbers, strict=True))):
-            raise ValueError(f"{name}.{mistake}")
-    if not torch.allclose(whole, parts, equal_nan=True):
-        raise ValueError(
-            f"{name} gives other results when its tensors are cut in parts, as the engine cuts "
-            "them. Use only operations on single numbers: no norms, sums or random draws."
-        )
+    shape = len(names) + 3 * parts, 8
+    start = 1 + torch.rand(shape, dtype=torch.float64, device="cpu", generator=generator)
+    for scale in _SCALES:
+        whole, cut = scale * start, scale * start
+        # Other old contents of z must make no difference.
+        cut[len(names) :][:parts] += scale
+        for rows in whole, cut[:, :3], cut[:, 3:]:
+            tensors = dict(zip(names, rows, strict=False))
+            z, pull, sent = (
+                each[0] if parts == 1 else each.unbind() for each in rows[len(names) :].chunk(3)
+            )
+            plain = {**numbers, "lr": 0.1, "eps": 0.0, "mixes": True, "sent": sent, "mixed": sent}
+            v = SimpleNamespace(**plain | {"raw_g": tensors["g"]} | tensors)
+            mistake = _mistake(copy.deepcopy(rule), v, tensors, z, pull)
+            if mistake and scale == 1:
+                raise ValueError(f"{name}.{mistake}")
+        if not torch.allclose(whole, cut, atol=0, equal_nan=True):
+            raise ValueError(
+                f"{name} gives other results when its tensors are cut in parts, as the engine cuts "
+                "them. In message and finish use only operations on single numbers; norms, sums "
+                "and random draws belong in step_values or whole_gradient."
+            )
 
 
-def _mistake(rule: Rule, tensors: dict[str, Tensor]) -> str | None:
-    z, pull = tensors.pop("z"), tensors.pop("pull")
-    values = Values(**tensors, lr=0.1)
-    before = {name: tensor.clone() for name, tensor in {**tensors, "z": z}.items()}
+def _mistake(rule: Rule, v: Any, tensors: dict[str, Tensor], z: Any, pull: Any) -> str | None:
+    before = {name: tensor.clone() for name, tensor in tensors.items()}
+    blank, settings = copy.deepcopy(z), _settings(rule)
 
     def changed(name: str) -> bool:
-        return not torch.equal(getattr(values, name), before[name])
+        return not torch.equal(getattr(v, name), before[name])
 
-    rule.message(values, z)
-    if (z == before["z"]).any():
+    rule.message(v, z)
+    if any((now == then).any() for now, then in zip(z, blank, strict=True)):
         return "message does not fill z; write into it, as in z.copy_(v.x - v.lr * v.g)"
     for name in filter(changed, tensors):
         return f"message changes v.{name}, but may be called several times a step; do it in finish"
-    rule.finish(values, pull)
+    rule.finish(v, pull)
+    for name, value in _settings(rule).items():
+        if settings.get(name, value) != value:
+            return (
+                f"{name} is changed by message or finish, which run an unknown number of times in "
+                "a step; use v.step, or keep it in agent.memory"
+            )
     for name, tensor in tensors.items():
-        if getattr(values, name) is not tensor:
+        if getattr(v, name) is not tensor:
             return f"finish replaces v.{name}, which has no effect; use v.{name}.copy_(...)"
     if changed("g"):
         return "finish changes v.g, which is the user's gradient; work on a copy"
     return None if changed("x") else "finish leaves v.x as it was; update it in place"
+
+
+def _settings(rule: Rule) -> dict[str, str]:
+    named = {name: getattr(rule, name) for name in (*vars(type(rule)), *vars(rule))}
+    return {
+        k: repr(v) for k, v in named.items() if isinstance(v, int | float | list | dict | Tensor)
+    }

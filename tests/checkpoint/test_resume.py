@@ -1,6 +1,7 @@
 """Resuming gives the same bits as never stopping."""
 
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,26 +12,19 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import gossip_mpi as gm
 from tests.checkpoint.helpers import plain, seed_all, trained
+from tests.optim.table import SYNCHRONOUS, ours
 from tests.optim.test_more_rules import lopsided
 
 pytestmark = pytest.mark.mpi
 
-GRAPH = {"topology": "random-match"}
-# It follows the run's seed, so a resumed run has the right one only if it was saved.
-key = torch.initial_seed
-OPTIMIZERS = {
-    "DSGD": lambda p: gm.optim.DSGD(p, 0.1, **GRAPH),
-    "DmSGD": lambda p: gm.optim.DmSGD(p, 0.1, momentum=0.9, nesterov=True, **GRAPH),
-    "DecentLaM": lambda p: gm.optim.DecentLaM(p, 0.1, momentum=0.9, **GRAPH),
-    "DSGRMS": lambda p: gm.optim.DSGRMS(p, 0.1, sigma=1, tau=0.3, key=key(), **GRAPH),
-    "EDSGRMS": lambda p: gm.optim.EDSGRMS(p, 0.1, sigma=1, tau=0.3, key=key(), topology="mesh"),
-    "GradientTracking": lambda p: gm.optim.GradientTracking(p, 0.1, **GRAPH),
-    "QuasiGlobalMomentum": lambda p: gm.optim.QuasiGlobalMomentum(p, 0.1, momentum=0.9, **GRAPH),
-    "Push": lambda p: gm.optim.StochasticGradientPush(p, 0.1, topology=lopsided(gm.size())),
-    "ChocoSGD": lambda p: gm.optim.ChocoSGD(p, 0.1, compression="top-k", topology="ring"),
-    "PmSGD": lambda p: gm.optim.PmSGD(p, 0.1, momentum=0.9),
-    "AdaptThenCombine": lambda p: gm.optim.AdaptThenCombine(torch.optim.AdamW(p, 0.01), **GRAPH),
-    "AdaptWithCombine": lambda p: gm.optim.AdaptWithCombine(torch.optim.AdamW(p, 0.01), **GRAPH),
+# The key follows the run's seed, so a resumed run has the right one only if it was saved.
+OPTIMIZERS = {name: partial(ours, name) for name in SYNCHRONOUS} | {
+    "AsyncPushSum": partial(ours, "AsyncPushSum", mix_every=99),
+    "auto": partial(ours, "DecentLaM-stabilized", variant="auto", mixing_rate=None, momentum=0.9),
+    "DSGRMS": lambda p: ours("DSGRMS", p, sigma=1, key=torch.initial_seed()),
+    "EDSGRMS": lambda p: ours("EDSGRMS", p, sigma=1, key=torch.initial_seed()),
+    "lopsided": lambda p: ours("StochasticGradientPush", p, lopsided(gm.size())),
+    "16 bits": partial(ours, "AdaptWithCombine", wire_dtype=torch.bfloat16, mix_every=2),
 }
 
 
@@ -94,7 +88,7 @@ def test_same_bits_as_never_stopping(optimizer, shared_path):
 
 
 @pytest.mark.ranks(3)
-@pytest.mark.parametrize("optimizer", ["DecentLaM", "AdaptWithCombine"])
+@pytest.mark.parametrize("optimizer", ["auto", "AdaptWithCombine"])
 def test_training_goes_on_unchanged_after_a_load_that_failed_on_one_rank(optimizer, shared_path):
     gm.checkpoint.save(shared_path, {**Run(optimizer, 1).state, "other": trained(0)["model"]})
     other = trained(0, width=4 if gm.rank() == 1 else 3)["model"]

@@ -1,33 +1,91 @@
 """The algorithms as dense NumPy recursions over all agents. They share no code with the engine."""
 
 import contextlib
+import math
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import torch
 
 import gossip_mpi as gm
 
+# Each recursion takes W and one parameter's arrays, with a row for each agent, and returns the new
+# x and state. `a.active` is 0 where an agent has no gradient, and its `a.g` is then 0 too.
 
-def recursion(name, w, x, g, m, lr, beta=0.0, nesterov=False, alpha=1.0, floor=0.0, idle=None):
-    """One step for arrays with a row per agent; returns x and m. Idle rows only mix."""
-    idle = np.zeros(len(x), bool) if idle is None else np.asarray(idle)
-    active = ~idle[:, None]
-    w = (1 - alpha) * np.eye(len(x)) + alpha * w
-    if name == "PmSGD":
-        if idle.all():
-            return x, m
-        m_next = beta * m + g
-        return x - lr * (g + beta * m_next if nesterov else m_next), m_next
-    m_next = beta * m + g
-    direction = {"DSGD": g, "published": g}.get(name, g + beta * m_next if nesterov else m_next)
-    z = np.where(active, x - lr * direction, x)
-    x_next = w @ z
-    if name == "published":
-        x_next = x_next - active * lr * beta * m
-    if name in ("published", "stabilized"):
-        m_next = m_next + (z - w @ z) / np.maximum(lr, floor)
-    return x_next, np.where(active, m_next, m)
+
+def dmsgd(w, a):
+    m = a.momentum * a.m + a.g
+    z = a.x - a.active * a.lr * (a.g + a.momentum * m if a.nesterov else m)
+    return {"x": w @ z, "m": np.where(a.active, m, a.m)}
+
+
+def decentlam(w, a):
+    m, published = a.momentum * a.m + a.g, a.variant == "published"
+    z = a.x - a.active * a.lr * (a.g if published else m)
+    x = w @ z - published * a.active * a.lr * a.momentum * a.m
+    return {"x": x, "m": np.where(a.active, m + (z - w @ z) / np.maximum(a.lr, a.floor), a.m)}
+
+
+def pmsgd(w, a):
+    g = a.raw.mean(axis=0) + a.weight_decay * a.x
+    m = a.momentum * a.m + g
+    x = a.x - a.lr * (g + a.momentum * m if a.nesterov else m)
+    return {"x": x, "m": m} if a.active.any() else {}
+
+
+def quasi_global(w, a):
+    d = a.momentum * a.m + a.g
+    z = a.x - a.active * a.lr * d
+    m = a.momentum * a.m + (1 - a.momentum) * (d + (z - w @ z) / np.maximum(a.lr, a.floor))
+    return {"x": w @ z, "m": np.where(a.active, m, a.m)}
+
+
+def exact_diffusion(w, a, mask=0):
+    psi = a.x - a.lr * a.g
+    x = w @ (psi + a.x_previous - a.psi_previous + mask) - mask
+    return {"x": x, "x_previous": x, "psi_previous": psi}
+
+
+def tracking(w, a):
+    u = a.y + a.g - a.g_previous
+    return {"x": w @ (a.x - a.lr * u), "y": w @ u, "g_previous": a.g}
+
+
+def push(c, a):
+    return {"x": c @ (a.weights * a.x - a.lr * a.g) / (c @ a.weights)}
+
+
+def choco(w, a):
+    v = a.x - a.lr * a.g
+    change = v - a.h
+    if a.compression == "sign":
+        q = np.where(change < 0, -1, 1) * np.abs(change).mean(axis=1, keepdims=True)
+    else:
+        least = np.sort(np.abs(change))[:, -math.ceil(a.fraction * v.shape[1])][:, None]
+        q = change * (np.abs(change) >= least)
+    return {"x": v + 0.2 * (w @ (a.h + q) - a.h - q), "h": a.h + q}
+
+
+def dsg_rms(w, a):
+    return {"x": w @ (a.x - a.lr * a.g + a.mask) - a.mask}
+
+
+def edsg_rms(w, a):
+    return exact_diffusion(w, a, a.previous_mask)
+
+
+def two_moments(w, a):
+    z = a.x - a.active * a.lr * (a.g + a.m) / (1 + a.s)
+    return {"x": w @ z, "m": np.where(a.active, 0.5 * a.m + w @ z - z, a.m), "s": a.s + a.g**2}
+
+
+def then_combine(w, a):
+    return {"x": w @ a.x}
+
+
+def with_combine(w, a):
+    return {"x": a.x + w @ a.snapshot - a.snapshot}
 
 
 def gather(value):
@@ -44,26 +102,35 @@ def as_numpy(tensor):
     return tensor.detach().to_dense().double().cpu().numpy().reshape(-1).copy()
 
 
+class Arrays(SimpleNamespace):
+    def __getattr__(self, name):
+        """State starts at zero."""
+        return 0 * self.x
+
+
 class Dense(torch.optim.Optimizer):
     """Any of the optimizers, by gathering everything: for running a user's loop unchanged."""
 
     joined = []  # noqa: RUF012
 
-    def __init__(self, name, params, topology, inner=None, alpha=1.0, **defaults):
-        self.name, self.alpha, self.steps, self.snapshot = name, alpha, 0, {}
+    def __init__(self, recursion, params, topology, inner=None, **settings):
+        self.recursion, self.steps, self.snapshot = recursion, 0, None
+        self.mix_every = settings.pop("mix_every", 1)
+        self.average_every = settings.pop("average_every", None)
+        self.alpha, self.tau = settings.pop("mixing_rate", 1), settings.pop("tau", 0)
+        self.weights, self.mask = np.ones((gm.size(), 1)), 0
         self.topology = (
             gm.topology.get(topology, gm.size()) if isinstance(topology, str) else topology
         )
         self.inner = None
-        super().__init__(
-            params, {"momentum": 0.0, "weight_decay": 0.0, "nesterov": False} | defaults
-        )
+        super().__init__(params, {"momentum": 0, "weight_decay": 0, "nesterov": False} | settings)
         if inner:
             self.inner = inner([{"params": group["params"]} for group in self.param_groups])
             self.param_groups, self.defaults = self.inner.param_groups, self.inner.defaults
 
     def add_param_group(self, group):
         (self.inner or super()).add_param_group(group)
+        group["peak"] = group.get("lr", 0)
         for param in group["params"]:
             param.data.copy_(gather(param.data.cpu())[0])
 
@@ -74,10 +141,16 @@ class Dense(torch.optim.Optimizer):
     def join(self):
         self.joined.append(self)
         yield
+        steps = self.steps
         while number := max(gather(0)):
             self.joined[number - 1].zero_grad()
             self.joined[number - 1]._mix()
         self.joined.pop()
+        if self.recursion is pmsgd:
+            root = np.argmax(gather(steps))
+            for param, _ in self._live():
+                x, self.state[param] = gather((as_numpy(param), self.state[param]))[root]
+                assign(param, x)
 
     def step(self, closure=None):
         loss = closure() if closure else None
@@ -86,50 +159,50 @@ class Dense(torch.optim.Optimizer):
         self._mix()
         return loss
 
-    def _mix(self):
-        w = self.topology.matrix(self.steps)
-        live = [
+    def _live(self):
+        return [
             (param, group)
             for group in self.param_groups
             for param in group["params"]
-            if param.requires_grad or param.grad is not None
+            if param.numel() and (param.requires_grad or param.grad is not None)
         ]
-        if self.name == "AdaptWithCombine" and not self.steps:
-            self.snapshot = {param: as_numpy(param) for param, _ in live}
-        if self.inner:
+
+    def _mix(self):
+        live, w = self._live(), np.eye(gm.size())
+        if mixes := (self.steps + 1) % self.mix_every == 0:
+            w += self.alpha * (self.topology.matrix(self.steps // self.mix_every) - w)
+        if self.recursion is with_combine:
+            self.snapshot = self.snapshot or {param: as_numpy(param) for param, _ in live}
+        if self.inner and any(param.grad is not None for param, _ in live):
             self.inner.step()
-            self._combine(w, [param for param, _ in live])
-        else:
-            self._follow_rule(w, live)
-        self.steps += 1
+        self._follow(w, [(p, {}) for p in self.snapshot] if self.snapshot else live)
+        self.weights, self.steps = w @ self.weights, self.steps + 1
+        if self.average_every and self.steps % self.average_every == 0:
+            for param, _ in live:
+                assign(param, np.mean(gather(as_numpy(param)), axis=0))
+        if mixes and self.snapshot:
+            self.snapshot = {param: as_numpy(param) for param, _ in live}
 
-    def _combine(self, w, params):
-        sent = (
-            self.snapshot if self.name == "AdaptWithCombine" else {p: as_numpy(p) for p in params}
-        )
-        everyone = gather(list(sent.values()))
-        for i, (param, own) in enumerate(sent.items()):
-            mixed = w[gm.rank()] @ np.stack([theirs[i] for theirs in everyone])
-            assign(param, as_numpy(param) + mixed - own)
-        self.snapshot = {param: as_numpy(param) for param in params}
-
-    def _follow_rule(self, w, live):
+    def _follow(self, w, live):
         mine = []
         for param, group in live:
-            x = as_numpy(param)
-            g = 0 * x if param.grad is None else as_numpy(param.grad)
-            mine.append(
-                (x, g, self.state[param].get("m", 0 * x), param.grad is None, [group["lr"]])
-            )
-            group["peak"] = max(group.get("peak", group.get("initial_lr", 0)), group["lr"])
+            x, lr = as_numpy(param), group.get("lr", 0)
+            group["peak"] = max(group.get("peak", 0), lr)
+            raw = 0 * x if param.grad is None else as_numpy(param.grad)
+            own = {"x": x, "raw": raw, "active": [param.grad is not None], "lr": [lr]}
+            own |= {"floor": [group["peak"] * (1e-3 if param.itemsize > 2 else 0.3)]}
+            mine.append(self.state[param] | own | {"snapshot": (self.snapshot or {}).get(param, x)})
         everyone = gather(mine)
-        for i, (param, group) in enumerate(live):
-            x, g, m, idle, lr = map(np.array, zip(*[theirs[i] for theirs in everyone], strict=True))
-            g = (g.mean(axis=0) if self.name == "PmSGD" else g) + group["weight_decay"] * x
-            options = group["momentum"], group["nesterov"], self.alpha, 1e-3 * group["peak"]
-            x, m = recursion(self.name, w, x, g, m, lr, *options, idle)
-            assign(param, x[gm.rank()])
-            self.state[param]["m"] = m[gm.rank()]
+        whole = np.array([np.concatenate([each["x"] for each in theirs]) for theirs in everyone])
+        mask = self.tau * np.sqrt(np.square(whole).mean(axis=1, keepdims=True))
+        for (param, group), rows in zip(live, zip(*everyone, strict=True), strict=True):
+            a = Arrays(**group | {name: np.array([row[name] for row in rows]) for name in rows[0]})
+            a.g = a.active * (a.raw + group.get("weight_decay", 0) * a.x)
+            a.weights, a.mask, a.previous_mask = self.weights, mask, self.mask
+            results = {name: rows[gm.rank()] for name, rows in self.recursion(w, a).items()}
+            assign(param, results.pop("x", a.x[gm.rank()]))
+            self.state[param] |= results
+        self.mask = mask
 
 
 def assign(param, values):

@@ -1,50 +1,112 @@
-"""Every optimizer beside its dense reference. One added here gets all the shared tests."""
+"""Every optimizer beside its dense reference.
 
+This table drives the tests of the recursions, overlap, checkpoints, the simulator and survival.
+"""
+
+import inspect
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
 import gossip_mpi as gm
-from tests.optim.dense import Dense
+from tests.optim import dense
 
 ADAMW = partial(torch.optim.AdamW, lr=0.01, weight_decay=0.1, eps=1e-3)
 SGD = {"lr": 0.05, "weight_decay": 0.01}
 MOMENTUM = SGD | {"momentum": 0.8}
-# The reference's name for the rule, and the arguments that both take.
+MASKED = SGD | {"sigma": 0, "tau": 0.3, "mixing_rate": 0.5}
+# The graphs that an optimizer accepts. Tests that need only one take the first.
+ANY = "one-peer-exponential", "mesh", "random-match", "directed", "hierarchical"
+SYMMETRIC = "random-match", "mesh", "hierarchical"
+STATIC = "mesh", "hierarchical"
+
+
+class TwoMoments(gm.optim.Rule):
+    state = ("m", "s")
+
+    def __init__(self, beta=0.5):
+        self.beta = beta
+
+    def message(self, v, z):
+        z.copy_(v.x - v.lr * (v.g + v.m) / (1 + v.s))
+
+    def finish(self, v, pull):
+        v.x += pull - v.lr * (v.g + v.m) / (1 + v.s)
+        v.m.mul_(self.beta).add_(pull)
+        v.s.add_(v.g.square())
+
+
+class Row(NamedTuple):
+    # None where the result depends on the ranks' speeds.
+    recursion: object
+    # The optimizer and its reference both take these.
+    arguments: dict
+    graphs: tuple = ANY
+    # Whether its message leaves during backward, and whether it is torch's optimizer on one rank.
+    early: bool = True
+    plain_alone: bool = False
+
+
 TABLE = {
-    "DSGD": ("DSGD", SGD),
-    "DmSGD": ("DmSGD", MOMENTUM),
-    "DmSGD-nesterov": ("DmSGD", MOMENTUM | {"nesterov": True}),
-    "DecentLaM-published": ("published", MOMENTUM),
-    "DecentLaM-stabilized": ("stabilized", MOMENTUM),
-    "PmSGD": ("PmSGD", MOMENTUM),
-    "PmSGD-nesterov": ("PmSGD", MOMENTUM | {"nesterov": True}),
-    "AdaptThenCombine": ("AdaptThenCombine", {"inner": ADAMW}),
-    "AdaptWithCombine": ("AdaptWithCombine", {"inner": ADAMW}),
+    "DSGD": Row(dense.dmsgd, SGD, plain_alone=True),
+    "DmSGD": Row(dense.dmsgd, MOMENTUM, plain_alone=True),
+    "DmSGD-nesterov": Row(dense.dmsgd, MOMENTUM | {"nesterov": True}, plain_alone=True),
+    "DecentLaM-published": Row(
+        dense.decentlam, MOMENTUM | {"variant": "published", "mixing_rate": 1}, plain_alone=True
+    ),
+    "DecentLaM-stabilized": Row(
+        dense.decentlam, MOMENTUM | {"variant": "stabilized", "mixing_rate": 0.4}, plain_alone=True
+    ),
+    "PmSGD": Row(dense.pmsgd, MOMENTUM, ("complete",), plain_alone=True),
+    "PmSGD-nesterov": Row(dense.pmsgd, MOMENTUM | {"nesterov": True}, ("complete",), True, True),
+    "QuasiGlobalMomentum": Row(dense.quasi_global, MOMENTUM),
+    "ExactDiffusion": Row(dense.exact_diffusion, SGD | {"mixing_rate": 0.5}, STATIC),
+    "GradientTracking": Row(dense.tracking, SGD),
+    "StochasticGradientPush": Row(dense.push, SGD),
+    "ChocoSGD-sign": Row(dense.choco, SGD | {"compression": "sign"}, STATIC, early=False),
+    "ChocoSGD-top-k": Row(
+        dense.choco, SGD | {"compression": "top-k", "fraction": 0.25}, STATIC, early=False
+    ),
+    "DSGRMS": Row(dense.dsg_rms, MASKED, SYMMETRIC),
+    "EDSGRMS": Row(dense.edsg_rms, MASKED, STATIC),
+    "FromRule": Row(dense.two_moments, SGD | {"rule": TwoMoments()}),
+    "AdaptThenCombine": Row(dense.then_combine, {"inner": ADAMW}, early=False, plain_alone=True),
+    "AdaptWithCombine": Row(dense.with_combine, {"inner": ADAMW}, early=False, plain_alone=True),
+    "AsyncPushSum": Row(None, {"inner": ADAMW}, early=False, plain_alone=True),
 }
-NATIVE = [name for name in TABLE if not name.startswith("Adapt")]
+SYNCHRONOUS = [name for name, row in TABLE.items() if row.recursion]
+NATIVE = [name for name, row in TABLE.items() if "inner" not in row.arguments]
+# One for each way through the engine.
 ONE_OF_EACH = ["DecentLaM-stabilized", "PmSGD", "AdaptThenCombine", "AdaptWithCombine"]
-RATES = {"published": 1.0, "stabilized": 0.4}
 # Sends early whatever it costs, and through MPI even on one host.
 EARLY = {"overlap": "force", "shared_memory": False}
 
 
-def ours(name, params, topology="one-peer-exponential", inner=None, **options):
-    rule, arguments = TABLE[name]
-    kind = getattr(gm.optim, name.split("-")[0])
+def kind_of(name):
+    return getattr(gm.optim, name.split("-")[0])
+
+
+def takes(name, option):
+    return option in inspect.signature(kind_of(name)).parameters
+
+
+def ours(name, params, topology=None, inner=None, **options):
+    """Options that change no result are left out where the optimizer lacks them."""
+    arguments = TABLE[name].arguments | {"topology": topology or TABLE[name].graphs[0]} | options
+    for option in "topology", "overlap", "shared_memory", "grad_scaler":
+        if not takes(name, option):
+            arguments.pop(option, None)
     if "inner" in arguments:
-        return kind((inner or arguments["inner"])(params), topology=topology, **options)
-    if rule == "PmSGD":
-        options.pop("shared_memory", None)
-        return kind(params, **arguments | options)
-    if rule in RATES:
-        options = {"variant": rule, "mixing_rate": RATES[rule]} | options
-    return kind(params, topology=topology, **arguments | options)
+        default = arguments.pop("inner")
+        params = (inner or default)(params)
+    return kind_of(name)(params, **arguments)
 
 
-def reference(name, params, topology="one-peer-exponential", **changes):
-    rule, arguments = TABLE[name]
-    return Dense(rule, params, topology, alpha=RATES.get(rule, 1.0), **arguments | changes)
+def reference(name, params, topology=None, inner=None, grad_scaler=None, **changes):
+    row = TABLE[name]
+    changes |= {"inner": inner} if inner and "inner" in row.arguments else {}
+    return dense.Dense(row.recursion, params, topology or row.graphs[0], **row.arguments | changes)
 
 
 def mlp(dtype=torch.float64):

@@ -187,3 +187,17 @@ def test_a_matrix_whose_columns_do_not_sum_to_one_is_warned_of(caplog):
     caplog.set_level(logging.WARNING)
     dsgd(topology=gm.topology.from_matrix(np.tile([0.5, 0.25, 0.25], (3, 1))))
     assert ("unevenly" in caplog.text) == (gm.rank() == 0)
+
+
+@pytest.mark.parametrize("layer", [0, 4])
+def test_a_relayed_bucket_that_is_not_finite_is_not_sent(layer):
+    model = mlp()
+    opt = ours("AdaptWithCombine", model.parameters(), "ring", shared_memory=False)
+    with pytest.raises(gm.GossipError, match=r"rank 1 has .* not finite"):
+        for step in range(6):
+            opt.zero_grad()
+            loss_of(model, step).backward()
+            if (gm.rank(), step) == (1, 2):
+                model[layer].weight.grad.fill_(torch.nan)
+            opt.step()
+    assert all(param.isfinite().all() for param in model.parameters()) == (gm.rank() != 1)

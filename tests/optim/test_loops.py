@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -13,12 +14,14 @@ from tests.optim.loops import LOOPS
 from tests.optim.table import (
     EARLY,
     ONE_OF_EACH,
+    SYNCHRONOUS,
     TABLE,
     assert_close,
     batch,
     mlp,
     ours,
     reference,
+    takes,
     train,
 )
 
@@ -30,11 +33,8 @@ pytestmark = [pytest.mark.mpi, pytest.mark.ranks(3)]
 def test_loop(habit, name):
     loop, tolerance = LOOPS[habit]
 
-    def dense(params, inner=None, grad_scaler=None):
-        return reference(name, params, **{"inner": inner} if inner and "Adapt" in name else {})
-
     early = loop(lambda params, **options: ours(name, params, **options, **EARLY))
-    assert_close(early, loop(dense), tolerance)
+    assert_close(early, loop(partial(reference, name)), tolerance)
     assert_close(early, loop(lambda params, **o: ours(name, params, **o, overlap=False)), 0)
 
 
@@ -113,11 +113,13 @@ def random_run(seed, name=None, **options):
         nn.Linear(a, b, bias=shared.random() < 0.7).to(shared.choice(dtypes))
         for a, b in itertools.pairwise(widths)
     )
-    name = name or shared.choice(list(TABLE))
+    name = name or shared.choice(SYNCHRONOUS)
     topology = shared.choice(["ring", "star", "random-match", "one-peer-exponential", "base-2"])
-    if shared.random() < 0.3:
+    if "directed" not in TABLE[name].graphs:
+        topology = "star"
+    if shared.random() < 0.3 and takes(name, "wire_dtype"):
         options["wire_dtype"] = torch.bfloat16
-    if shared.random() < 0.3 and "PmSGD" not in name:
+    if shared.random() < 0.3 and takes(name, "mix_every"):
         options |= {"mix_every": shared.randint(1, 3), "average_every": shared.randint(2, 6)}
     opt = ours(name, layers.parameters(), topology, nonfinite="skip", **options)
     with opt.join():

@@ -9,10 +9,10 @@ import torch
 from torch.profiler import profile
 
 import gossip_mpi as gm
+from gossip_mpi._engine import layout
 from gossip_mpi._job.runtime import world
 from gossip_mpi._transport import shared
-from gossip_mpi.optim import _layout
-from tests.optim.table import assert_close, loss_of, mlp, ours, reference, train
+from tests.optim.table import SYNCHRONOUS, TABLE, assert_close, loss_of, mlp, ours, reference, train
 
 pytestmark = [pytest.mark.mpi, pytest.mark.ranks(2)]
 
@@ -27,9 +27,10 @@ def sent_during(action):
 
 
 def settle():
-    """Lets the sends of the last step end, since a hook never waits for them."""
+    """Lets what is under way end, since a hook never waits for it."""
     gm.barrier()
-    while any(transfer.route.sending for transfer in world().progress.in_flight()):
+    progress = world().progress
+    while progress.tasks or any(transfer.route.sending for transfer in progress.in_flight()):
         time.sleep(0.001)
 
 
@@ -43,12 +44,24 @@ def one_step(model, opt, step, between=lambda: None, scale=lambda loss: loss, ta
     return round(early / MODEL_BYTES), round(late / MODEL_BYTES)
 
 
-@pytest.mark.parametrize("name", [NAME, "DmSGD-nesterov"])
-def test_the_message_leaves_during_backward_and_only_then(name):
-    model = mlp()
-    opt = ours(name, model.parameters(), shared_memory=False)
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("blocks", [False, True])
+@pytest.mark.parametrize("name", SYNCHRONOUS)
+def test_the_message_leaves_during_backward_where_it_can_and_only_then(name, blocks):
+    model, graph = mlp(), gm.topology.hierarchical("ring", 4, 2) if blocks else "ring"
+    opt = ours(name, model.parameters(), graph, shared_memory=False)
     train(model, opt, range(2))
-    assert [one_step(model, opt, step) for step in range(3)] == [(1, 0)] * 3
+    early = []
+    for step in range(3):
+        settle()
+        opt.zero_grad()
+        before = world().progress.bytes_sent
+        loss_of(model, step).backward()
+        settle()
+        early.append(world().progress.bytes_sent - before > MODEL_BYTES)
+        late = sent_during(opt.step)
+        assert late < MODEL_BYTES / 10 or not TABLE[name].early
+    assert early == [TABLE[name].early] * 3
 
 
 def test_a_scaler_that_is_passed_in_keeps_the_overlap():
@@ -120,11 +133,14 @@ def test_a_hierarchical_byte_leaves_a_host_once():
     opt = ours(NAME, model.parameters(), gm.topology.hierarchical("ring", 4, 2))
     train(model, opt, range(1))
     sent = []
-    channel = opt._engine.exchange.channel
+    channel = opt._stepper.planner.connection.exchange.mixer.channel
     send = channel.send
 
     def counting(memory, peer, *rest):
-        sent.append(memory.nbytes * (peer // 2 != gm.rank() // 2))
+        sent.append(
+            memoryview(getattr(memory, "numpy", lambda: memory)()).nbytes
+            * (peer // 2 != gm.rank() // 2)
+        )
         return send(memory, peer, *rest)
 
     channel.send = counting
@@ -134,11 +150,13 @@ def test_a_hierarchical_byte_leaves_a_host_once():
 
 def test_the_exchange_ends_while_neither_rank_calls_in():
     x = torch.nn.Parameter(torch.zeros(4_000_000))
-    _layout.BLOCK_NUMBERS["cpu"] = 1 << 20
+    layout.PIECE_NUMBERS = 1 << 20, 1 << 20
     opt = ours("AdaptWithCombine", [x], shared_memory=False)
     opt.step()
     deadline = time.monotonic() + 30
-    while not all(transfer.done for transfer in opt._engine.exchange.in_flight()):
+    while not all(
+        transfer.done for transfer in opt._stepper.planner.connection.exchange.round.in_flight()
+    ):
         assert time.monotonic() < deadline
         time.sleep(0.01)
 
@@ -169,7 +187,7 @@ def test_without_room_for_shared_memory_it_hints_and_sends_messages(monkeypatch,
 def test_a_step_allocates_no_tensor_memory(name):
     x = torch.nn.Parameter(torch.zeros(20_000))
     x.grad = torch.ones_like(x)
-    _layout.BLOCK_NUMBERS["cpu"] = 10_000
+    layout.PIECE_NUMBERS = 10_000, 10_000
     opt = ours(name, [x], shared_memory=False, inner=lambda params: torch.optim.SGD(params))
     opt.step()
     opt.step()

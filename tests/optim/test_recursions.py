@@ -5,17 +5,18 @@ import pytest
 import torch
 
 import gossip_mpi as gm
-from tests.optim.dense import recursion
+from gossip_mpi._engine import kernels, layout, native
 from tests.optim.table import (
     EARLY,
     NATIVE,
     ONE_OF_EACH,
-    RATES,
+    SYNCHRONOUS,
     TABLE,
     assert_close,
     mlp,
     ours,
     reference,
+    takes,
     train,
 )
 
@@ -24,96 +25,95 @@ pytestmark = pytest.mark.mpi
 LENGTH = 450
 
 
-def graph(name):
+def graph(name, static=False):
     n = gm.size()
     if name == "directed":
         return gm.topology.from_matrix(0.7 * np.eye(n) + 0.3 * np.roll(np.eye(n), 1, axis=1))
     if name == "hierarchical":
-        return gm.topology.hierarchical("one-peer-exponential", n, 2 if n % 2 == 0 else n)
+        return gm.topology.hierarchical(
+            "ring" if static else "one-peer-exponential", n, 2 if n % 2 == 0 else n
+        )
     return gm.topology.get(name, n, seed=3)
 
 
-def quadratic(name, topology, rates, **options):
-    """Returns this rank's x, and the targets and curvatures that make up all ranks' gradients."""
-    random = np.random.default_rng(0)
-    targets, curvatures = (
-        random.normal(size=(gm.size(), LENGTH)),
-        random.uniform(size=(gm.size(), LENGTH)),
+def quadratic(name, topology, rates, make=ours, **options):
+    """Returns this rank's x. Some ranks have no gradient in some steps."""
+    random = np.random.default_rng(gm.rank())
+    target, curvature = (
+        torch.from_numpy(draw(size=LENGTH)) for draw in (random.normal, random.uniform)
     )
-    params = [torch.nn.Parameter(torch.ones(n, dtype=torch.float64)) for n in (410, 10, 20, 10)]
-    opt = ours(name, params, topology, **options)
-    target, curvature = (torch.from_numpy(a[gm.rank()]) for a in (targets, curvatures))
-    for lr in rates:
+    torch.manual_seed(0)
+    params = [torch.nn.Parameter(torch.randn(n, dtype=torch.float64)) for n in (410, 10, 20, 10)]
+    opt = make(name, params, topology, **options)
+    for step, lr in enumerate(rates):
         opt.param_groups[0]["lr"] = lr
         opt.zero_grad()
-        (curvature * (torch.cat(params) - target).square() / 2).sum().backward()
+        if (step, gm.rank()) not in [(2, 0), (3, 1)]:
+            (curvature * (torch.cat(params) - target).square() / 2).sum().backward()
         opt.step()
-    return torch.cat(params).detach().numpy(), targets, curvatures
-
-
-def dense_run(name, topology, rates, targets, curvatures, mix_every=1, average_every=None):
-    rule, arguments = TABLE[name]
-    x, m = np.ones_like(targets), np.zeros_like(targets)
-    snapshot = x
-    for step, lr in enumerate(rates):
-        mixes = (step + 1) % mix_every == 0
-        w = topology.matrix(step // mix_every) if mixes else np.eye(len(x))
-        g = curvatures * (x - targets)
-        if rule == "AdaptThenCombine":
-            x = w @ (x - lr * g)
-        elif rule == "AdaptWithCombine":
-            x = x - lr * g + w @ snapshot - snapshot
-        else:
-            g = (g.mean(axis=0) if rule == "PmSGD" else g) + arguments["weight_decay"] * x
-            options = arguments.get("momentum", 0), arguments.get("nesterov"), RATES.get(rule, 1)
-            x, m = recursion(rule, w, x, g, m, lr, *options, floor=1e-3 * 0.05)
-        if average_every and (step + 1) % average_every == 0:
-            x = np.broadcast_to(x.mean(axis=0), x.shape)
-        snapshot = x if mixes else snapshot
-    return x[gm.rank()]
+    return torch.cat(params).detach().numpy()
 
 
 SCHEDULE = [0.0, 0.01, 0.05, 0.05, 0.04, 1e-6, 0.03, 0.02]
 PLAIN = {"inner": lambda params: torch.optim.SGD(params, lr=0.05)}
 
 
+def test_every_optimizer_is_in_the_table():
+    public = [getattr(gm.optim, name) for name in gm.optim.__all__]
+    optimizers = {kind.__name__ for kind in public if issubclass(kind, torch.optim.Optimizer)}
+    assert optimizers == {name.split("-")[0] for name in TABLE}
+
+
 @pytest.mark.parametrize(
-    ("name", "topology"),
-    [
-        (name, topology)
-        for name in TABLE
-        for topology in ("mesh", "random-match", "directed", "hierarchical")
-        if topology == "mesh" or not name.startswith("PmSGD")
-    ],
+    ("name", "topology"), [(name, each) for name in SYNCHRONOUS for each in TABLE[name].graphs]
 )
 def test_follows_the_dense_recursion_with_the_same_bits_on_every_path(name, topology):
-    topology = graph(topology)
-    x, *problem = quadratic(name, topology, SCHEDULE, **PLAIN, **EARLY)
-    np.testing.assert_allclose(x, dense_run(name, topology, SCHEDULE, *problem), atol=1e-10, rtol=0)
-    without, *_ = quadratic(name, topology, SCHEDULE, **PLAIN, overlap=False)
-    np.testing.assert_array_equal(x, without)
+    topology = graph(topology, static="directed" not in TABLE[name].graphs)
+    x = quadratic(name, topology, SCHEDULE, **EARLY)
+    expected = quadratic(name, topology, SCHEDULE, reference)
+    np.testing.assert_allclose(x, expected, atol=1e-10, rtol=0)
+    np.testing.assert_array_equal(x, quadratic(name, topology, SCHEDULE, overlap=False))
 
 
-@pytest.mark.ranks(1, 3, 4)
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("name", SYNCHRONOUS)
+def test_torch_gives_what_the_compiled_loop_gives(name, monkeypatch):
+    ran, run = [], native.run
+    monkeypatch.setattr(native, "run", lambda *arguments: ran.append(1) or run(*arguments))
+    with monkeypatch.context() as patch:
+        patch.setattr(kernels, "_Tensors", None)
+        fused = quadratic(name, None, SCHEDULE, **EARLY)
+    assert ran
+    monkeypatch.setattr(native, "computes", lambda dtype: False)
+    np.testing.assert_allclose(quadratic(name, None, SCHEDULE, **EARLY), fused, atol=1e-13, rtol=0)
+
+
+@pytest.mark.ranks(1, 4)
 @pytest.mark.parametrize(
-    "every", [{"mix_every": 3}, {"average_every": 3}, {"mix_every": 2, "average_every": 5}]
-)
-@pytest.mark.parametrize(
-    "name", ["DmSGD", "DecentLaM-stabilized", "AdaptThenCombine", "AdaptWithCombine"]
+    ("name", "every"),
+    [
+        (name, every)
+        for name in SYNCHRONOUS
+        for every in ({"average_every": 3}, {"mix_every": 2, "average_every": 5})
+        if all(takes(name, option) for option in every)
+    ],
 )
 def test_local_steps_and_exact_averages(name, every):
-    topology, rates = graph("one-peer-exponential"), SCHEDULE * 2
-    x, *problem = quadratic(name, topology, rates, **PLAIN, **EARLY, **every)
-    expected = dense_run(name, topology, rates, *problem, **every)
+    x = quadratic(name, None, SCHEDULE[:5] * 3, **EARLY, **every)
+    expected = quadratic(name, None, SCHEDULE[:5] * 3, reference, **every)
     np.testing.assert_allclose(x, expected, atol=1e-10, rtol=0)
 
 
 @pytest.mark.ranks(1)
-@pytest.mark.parametrize("name", TABLE)
-def test_one_rank_is_the_torch_optimizer(name):
-    arguments = TABLE[name][1]
-    model, expected = mlp(torch.float32), mlp(torch.float32)
-    plain = arguments.get("inner") or (lambda params: torch.optim.SGD(params, **arguments))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("name", [name for name, row in TABLE.items() if row.plain_alone])
+def test_one_rank_is_the_torch_optimizer(name, dtype, monkeypatch):
+    # In 16 bits, torch's own rounding depends on a number's place in its tensor.
+    monkeypatch.setattr(layout, "PIECE_NUMBERS", (1000, 1000))
+    arguments = TABLE[name].arguments
+    sgd = {k: v for k, v in arguments.items() if k not in ("variant", "mixing_rate")}
+    model, expected = mlp(dtype), mlp(dtype)
+    plain = arguments.get("inner") or (lambda params: torch.optim.SGD(params, **sgd))
     train(model, ours(name, model.parameters()), range(10))
     assert_close(model, train(expected, plain(expected.parameters()), range(10)), 0)
 
@@ -127,7 +127,7 @@ def test_parameter_groups(name):
         groups = [
             {"params": [layer.weight for layer in model[::2]], "name": "weights"},
             {"params": biases, "lr": 0.1, "weight_decay": 0}
-            | ({"momentum": 0.3} if name != "DSGD" else {}),
+            | ({"momentum": 0.3} if takes(name, "momentum") else {}),
         ]
         return train(model, make(name, groups), range(6))
 
@@ -138,19 +138,20 @@ def test_parameter_groups(name):
 @pytest.mark.parametrize("topology", ["ring", "hierarchical"])
 @pytest.mark.parametrize("name", ONE_OF_EACH)
 def test_staging_changes_no_bit(name, topology, monkeypatch):
-    direct, *_ = quadratic(name, graph(topology), SCHEDULE, **EARLY)
+    direct = quadratic(name, graph(topology), SCHEDULE, **EARLY)
     monkeypatch.setenv("GOSSIP_MPI_STAGING", "1")
-    staged, *_ = quadratic(name, graph(topology), SCHEDULE, **EARLY)
+    staged = quadratic(name, graph(topology), SCHEDULE, **EARLY)
     np.testing.assert_array_equal(staged, direct)
 
 
 @pytest.mark.ranks(4)
-@pytest.mark.parametrize("name", ["DecentLaM-stabilized", "AdaptWithCombine"])
-def test_shared_memory_and_messages_in_one_step(name, monkeypatch):
-    expected, *_ = quadratic(name, graph("ring"), SCHEDULE, shared_memory=False)
+@pytest.mark.parametrize("topology", ["ring", "hierarchical"])
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+def test_shared_memory_and_messages_in_one_step(name, topology, monkeypatch):
+    expected = quadratic(name, graph(topology), SCHEDULE, shared_memory=False)
     pair = gm.rank() // 2 * 2
     monkeypatch.setattr(gm._job.runtime.world(), "local_ranks", [pair, pair + 1])
-    np.testing.assert_array_equal(quadratic(name, graph("ring"), SCHEDULE)[0], expected)
+    np.testing.assert_array_equal(quadratic(name, graph(topology), SCHEDULE), expected)
 
 
 @pytest.mark.ranks(4)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import gossip_mpi as gm
+from gossip_mpi._engine import layout
 from tests.optim.dense import gather
 from tests.optim.loops import LOOPS
 from tests.optim.table import EARLY, assert_close, mlp, train
@@ -77,6 +78,7 @@ def test_without_noise_or_mask_dsgrms_is_dsgd():
 def test_with_noise_it_follows_the_recursion_and_overlap_changes_no_bit(kind, monkeypatch):
     options = {"sigma": 0.7, "tau": 0.4, "key": 5, "mixing_rate": 0.5}
     x = run(kind, **options, **EARLY)
+    monkeypatch.setattr(layout, "BUCKET_BYTES", (10_000, 10_000))
 
     drawn = []
 
@@ -88,9 +90,8 @@ def test_with_noise_it_follows_the_recursion_and_overlap_changes_no_bit(kind, mo
         patch.setattr(np.random, "Generator", Recording)
         np.testing.assert_array_equal(x, run(kind, **options, overlap=False))
     assert len(drawn) == 8 * len(SIZES)
-    # One rank goes through its parameters in order, and the engine last first.
-    order = slice(None, None, 1 if gm.size() == 1 else -1)
-    steps = [np.concatenate(drawn[at : at + 4][order]) for at in range(0, len(drawn), 4)]
+    # The engine goes through the parameters last first.
+    steps = [np.concatenate(drawn[at : at + 4][::-1]) for at in range(0, len(drawn), 4)]
     xi = np.stack(gather(steps), axis=1)
     assert len(np.unique(xi)) == xi.size
 

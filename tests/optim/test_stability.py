@@ -2,10 +2,10 @@
 
 import pytest
 
-from gossip_mpi.optim._stability import Choice, choose, growth
+from gossip_mpi.optim._decentlam import choose, growth
 from gossip_mpi.topology import get
 
-PUBLISHED, STABILIZED = Choice("published", 1.0), Choice("stabilized", 0.5)
+PUBLISHED, STABILIZED = ("published", 1.0), ("stabilized", 0.5)
 
 
 @pytest.mark.parametrize(
@@ -31,8 +31,8 @@ def test_growth(name, size, choice, momentum, expected):
         ("complete", 8, 1, PUBLISHED),
         ("random-match", 1, 1, PUBLISHED),
         ("random-match", 10_000, 1, STABILIZED),
-        ("one-peer-hypercube", 32, 1, Choice("stabilized", 0.3)),
-        ("complete", 2, 16, Choice("stabilized", 0.2)),
+        ("one-peer-hypercube", 32, 1, ("stabilized", 0.3)),
+        ("complete", 2, 16, ("stabilized", 0.2)),
     ],
 )
 def test_choice(name, size, mix_every, expected):

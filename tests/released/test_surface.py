@@ -72,7 +72,8 @@ def test_names_and_their_arguments():
         takes_any = any(kind == "VAR_KEYWORD" for kind, _ in now.values())
         for name, (kind, default) in released.items():
             if name in now or not (takes_any and kind == "KEYWORD_ONLY"):
-                assert now.get(name) == [kind, default], (path, name)
+                assert name in now and now[name][0] == kind, (path, name)
+                assert default in ("required", now[name][1]), (path, name)
         for name in now.keys() - released.keys():
             assert now[name][1] != "required" or now[name][0].startswith("VAR"), (path, name)
 

@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from gossip_mpi.optim._engine import Engine, Write
-from gossip_mpi.optim._layout import Bucket
+from gossip_mpi._engine.layout import Bucket, Layout
 
 log = logging.getLogger("gossip_mpi")
 
@@ -27,11 +26,13 @@ _owners = WeakIdKeyDictionary()
 
 
 class EarlySender:
-    def __init__(self, engine: Engine, begin: Callable[[], Write | None], force: bool) -> None:
-        """`begin`, a bound method, opens the round and says how to write, or None for "don't"."""
+    def __init__(
+        self, layout: Layout, send: Callable[[deque[Bucket]], None], rank: int, *, force: bool
+    ) -> None:
+        """`send`, a bound method, takes from the queue the buckets that it is done with."""
         self.paused = False
-        self._engine = engine
-        self._begin = weakref.WeakMethod(begin)
+        self._send = weakref.WeakMethod(send)
+        self._rank = rank
         self._force = force
         self._lock = threading.Lock()
         self._ready: deque[Bucket] = deque()
@@ -39,11 +40,10 @@ class EarlySender:
         self._explained = False
 
         buckets_of: dict[Tensor, dict[Bucket, None]] = {}
-        for bucket in engine.layout.buckets:
-            for block in bucket.blocks:
-                for param in block.params:
-                    buckets_of.setdefault(param, {})[bucket] = None
-        self._fired = [0] * len(engine.layout.buckets)
+        for bucket in layout.buckets:
+            for piece in bucket.pieces:
+                buckets_of.setdefault(piece.param, {})[bucket] = None
+        self._fired = [0] * len(layout.buckets)
         self._expected = self._fired.copy()
         self._history: deque[list[int]] = deque(maxlen=_REMEMBERED_STEPS)
         hooks = []
@@ -63,15 +63,9 @@ class EarlySender:
                 self._fired[bucket.index] += 1
                 if self._fired[bucket.index] == self._expected[bucket.index] and not self._rest:
                     self._ready.append(bucket)
-            if not self._ready or not (begin := self._begin()):
-                return
-            with torch.no_grad():
-                write = begin()
-                if not write or not (self._force or self._engine.exchange.gains_from_early):
-                    self._ready.clear()
-                    return
-                while self._ready and self._engine.send_early(self._ready[0], write):
-                    self._ready.popleft()
+            if self._ready and (send := self._send()):
+                with torch.no_grad():
+                    send(self._ready)
 
     def end_step(self, *, tried: bool, resent: bool) -> None:
         if any(self._fired):
@@ -89,13 +83,12 @@ class EarlySender:
             self._next_rest //= 4
 
     def _explain(self) -> None:
-        rank = self._engine.exchange.world.rank
         log.log(
-            logging.INFO if rank else logging.WARNING,
+            logging.INFO if self._rank else logging.WARNING,
             "on rank %d the gradients change between backward() and step(), as with clipping, so "
             "messages wait for step(). Results are the same. AdaptWithCombine overlaps in any "
             "loop, and with a GradScaler it is enough to pass grad_scaler=.",
-            rank,
+            self._rank,
         )
 
 

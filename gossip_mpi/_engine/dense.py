@@ -1,0 +1,128 @@
+"""The mixer for agents that all live in one process: W as a matrix product."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gossip_mpi._engine.codecs import Wire
+from gossip_mpi._engine.layout import Bucket, Layout
+from gossip_mpi._engine.mixer import Closing, Inputs, Mixer, Round
+from gossip_mpi._ops.collectives import wide
+from gossip_mpi.topology import Topology
+
+
+class Table:
+    """All agents' messages. Every agent sends before any asks for its arrivals."""
+
+    def __init__(self, layout: Layout, wire: Wire, topology: Topology | None, size: int) -> None:
+        self._buckets, self._wire, self._topology = layout.buckets, wire, topology
+        self.rows = [
+            torch.zeros(size, wire.nbytes(b), dtype=torch.uint8, device=b.device).unbind()
+            for b in layout.buckets
+        ]
+        self.said: dict[int, Closing] = {}
+        self._number: int | None = None
+
+    def mixed(self, number: int) -> tuple[list[tuple[Tensor, ...]], list[bool]]:
+        """Wz for each bucket and agent, and which parameters any agent has used."""
+        if number != self._number:
+            used = np.any([closing.used for closing in self.said.values()], axis=0).tolist()
+            self._number, self._mixed = (
+                number,
+                ([self._mix(b, number) for b in self._buckets], used),
+            )
+        return self._mixed
+
+    def _mix(self, bucket: Bucket, number: int) -> tuple[Tensor, ...]:
+        sent = torch.stack([self._wire.read(bucket, row) for row in self.rows[bucket.index]])
+        return _mixed(sent, bucket, self._topology, number).unbind()
+
+
+def _mixed(sent: Tensor, bucket: Bucket, topology: Topology | None, number: int) -> Tensor:
+    """Wz, from a row for each agent. Without a topology, the mean as an all-reduce rounds it."""
+    z = sent.to(wide(bucket.dtype))
+    if topology is None:
+        return z.mean(0).to(sent.dtype).expand_as(z)
+    step = number % topology.period if topology.period else number
+    # Relative to one agent, so that nothing changes where all agree.
+    return z + _without_identity(topology, step, z.dtype, z.device) @ (z - z[0])
+
+
+@functools.lru_cache(maxsize=16)
+def _without_identity(
+    topology: Topology, step: int, dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    matrix = topology.matrix(step)
+    matrix[np.diag_indices_from(matrix)] -= 1
+    dense = torch.from_numpy(matrix).to(device, dtype)
+    return dense.to_sparse() if np.count_nonzero(matrix) < matrix.size / 20 else dense
+
+
+class DenseMixer(Mixer):
+    """One agent's seat at a table."""
+
+    def __init__(self, layout: Layout, wire: Wire, table: Table, rank: int) -> None:
+        super().__init__(layout, wire)
+        self.table, self.rank = table, rank
+
+    def begin(self, number: int) -> Round:
+        return _Round(self, number)
+
+
+class _Round(Round):
+    def __init__(self, mixer: DenseMixer, number: int) -> None:
+        self._mixer, self._number, self.notes = mixer, number, {}
+
+    def outbox(self, bucket: Bucket) -> Tensor:
+        return self._mixer.table.rows[bucket.index][self._mixer.rank]
+
+    def send(self, bucket: Bucket) -> None:
+        pass
+
+    def close(self, closing: Closing, stale: Collection[Bucket] = ()) -> None:
+        self._closing = self._mixer.table.said[self._mixer.rank] = closing
+
+    def arrivals(self) -> Iterator[tuple[Bucket, Inputs]]:
+        mixer = self._mixer
+        mixed, self.used = mixer.table.mixed(self._number)
+        for bucket, rows in zip(mixer.layout.buckets, mixed, strict=True):
+            own = mixer.wire.read(bucket, self.outbox(bucket))
+            yield bucket, Inputs(own, [(self._closing.rate, rows[mixer.rank])])
+
+
+class StackMixer(Mixer, Round):
+    """For all agents at once, where each parameter is whole and has a row for each of them."""
+
+    def __init__(self, layout: Layout, wire: Wire, topology: Topology | None, size: int) -> None:
+        super().__init__(layout, wire)
+        self._topology, self._size, self.notes = topology, size, {}
+        self._outboxes = Table(layout, wire, topology, 1).rows
+
+    def begin(self, number: int) -> Round:
+        self._number = number
+        return self
+
+    def outbox(self, bucket: Bucket) -> Tensor:
+        return self._outboxes[bucket.index][0]
+
+    def send(self, bucket: Bucket) -> None:
+        pass
+
+    def close(self, closing: Closing, stale: Collection[Bucket] = ()) -> None:
+        self._rate, self.used = closing.rate, closing.used
+
+    def arrivals(self) -> Iterator[tuple[Bucket, Inputs]]:
+        for bucket in self.layout.buckets:
+            own = self.wire.read(bucket, self.outbox(bucket))
+            stacks = own.split(
+                [piece.length for piece in bucket.pieces] * (len(own) // bucket.length)
+            )
+            mixed = [
+                _mixed(z.view(self._size, -1), bucket, self._topology, self._number) for z in stacks
+            ]
+            yield bucket, Inputs(own, [(self._rate, torch.cat([z.reshape(-1) for z in mixed]))])

@@ -1,0 +1,147 @@
+"""Takes the buckets through a round: writes, checks, sends and finishes them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+from torch import Tensor
+
+from gossip_mpi._engine.kernels import Flags
+from gossip_mpi._engine.layout import Bucket
+from gossip_mpi._engine.mixer import Closing, Inputs, Mixer, Round
+from gossip_mpi._engine.trace import span
+from gossip_mpi._job.ending import UNEVEN_STEPS_CURE
+from gossip_mpi._transport.channel import Activity
+
+
+class Writer(Protocol):
+    def message(self, bucket: Bucket, z: Tensor, *, compare: bool = False) -> Flags:
+        """Writes the bucket's message into `z`, or compares the two. It changes nothing else."""
+
+
+class Finisher(Protocol):
+    def finish(self, bucket: Bucket, inputs: Inputs, z: Tensor | None = None) -> Flags:
+        """Updates the bucket, and in the same pass writes its next message into `z`."""
+
+    def restrict(self, used: Sequence[bool]) -> None:
+        """Leaves out the parameters that no rank has used."""
+
+
+class Exchange:
+    def __init__(self, mixer: Mixer, name: str) -> None:
+        self.mixer, self.layout, self._name = mixer, mixer.layout, name
+        self.round: Round | None = None
+        self.sent: set[Bucket] = set()
+        # Whether the last `publish` found that a bucket had changed since it was sent.
+        self.resent = False
+        # This rank's note in the last round that has ended, and those that it heard.
+        self.notes: tuple[Sequence[float], dict[int, Sequence[float]]] = (), {}
+
+    def open(self, number: int, step: int) -> Round:
+        """Begins the round that ends in `step`, unless that is done already."""
+        if not self.round:
+            self._announce(step)
+            self.round = self.mixer.begin(number)
+            self.round.listen()
+        return self.round
+
+    def send_early(self, bucket: Bucket, writer: Writer) -> bool:
+        """Sends a provisional bucket, unless that would mean waiting."""
+        assert self.round
+        if not all(item.done for item in self.round.busy(bucket)):
+            return False
+        with span("send"):
+            self._write(bucket, writer)
+            self._send(bucket)
+        return True
+
+    def publish(self, writer: Writer, closing: Closing) -> list[Bucket]:
+        """Makes the message final, or else returns the buckets in which it is not finite."""
+        assert self.round
+        wire, found = self.mixer.wire, {}
+        early = [bucket for bucket in self.layout.buckets if bucket in self.sent]
+        for bucket in [bucket for bucket in self.layout.buckets if bucket not in self.sent]:
+            self.mixer.wait(self.round.busy(bucket))
+            with span("send"):
+                found[bucket] = self._write(bucket, writer)
+                self._send(bucket)
+        # Users edit gradients after backward in ways that leave no trace.
+        with span("check"):
+            for bucket in early:
+                sent = wire.blank(bucket, self.round.outbox(bucket))
+                found[bucket] = writer.message(bucket, sent, compare=True)
+        Flags.fetch(list(found.values()))
+        if broken := [bucket for bucket, flags in found.items() if not flags.finite]:
+            return broken
+        stale = [bucket for bucket in early if found[bucket].differs or not wire.plain]
+        for bucket in stale:
+            self.mixer.wait(self.round.busy(bucket))
+            with span("send"):
+                self._write(bucket, writer)
+        self.round.close(closing, stale)
+        self.resent, self._note = bool(stale), closing.note
+        return []
+
+    def collect(self, finisher: Finisher) -> None:
+        """Finishes each bucket as it arrives."""
+        for bucket, inputs in self._arrivals(finisher):
+            with span("mix"):
+                finisher.finish(bucket, inputs)
+
+    def relay(self, finisher: Finisher, closing: Closing, number: int, step: int) -> list[Bucket]:
+        """As `collect`, and sends each bucket of the next round at once, so the link stays busy.
+
+        Nothing can take these back, so it returns the ones that are not finite, unsent.
+        """
+        arrivals, wire = self._arrivals(finisher), self.mixer.wire
+        held: list[tuple[Bucket, Flags]] = []
+        following = self.mixer.begin(number)
+        if self.mixer.interruptible:
+            self.mixer.wait([item for b in self.layout.buckets for item in following.busy(b)])
+        following.close(closing)
+        self._note = closing.note
+        for bucket, inputs in arrivals:
+            self.mixer.wait(following.busy(bucket))
+            with span("mix"):
+                z = wire.blank(bucket, following.outbox(bucket))
+                flags = finisher.finish(bucket, inputs, z)
+                wire.seal(bucket, z, following.outbox(bucket))
+            if held or flags.on_device or not flags.finite:
+                held.append((bucket, flags))
+            else:
+                with span("send"):
+                    following.send(bucket)
+        self._announce(step)
+        self.round = following
+        Flags.fetch([flags for _, flags in held])
+        if broken := [bucket for bucket, flags in held if not flags.finite]:
+            return broken
+        for bucket, _ in held:
+            following.send(bucket)
+        return []
+
+    def _arrivals(self, finisher: Finisher) -> Iterator[tuple[Bucket, Inputs]]:
+        """Waits for the first bucket. If this round is to fail, it has failed by then."""
+        assert self.round
+        arrivals = self.round.arrivals()
+        first = list(itertools.islice(arrivals, 1))
+        finisher.restrict(self.round.used)
+        self.notes, self.round, self.sent = (self._note, self.round.notes), None, set()
+        return itertools.chain(first, arrivals)
+
+    def _announce(self, step: int) -> None:
+        self.mixer.activity = Activity(f"step {step} of {self._name}", UNEVEN_STEPS_CURE)
+
+    def _write(self, bucket: Bucket, writer: Writer) -> Flags:
+        assert self.round
+        outbox = self.round.outbox(bucket)
+        flags = writer.message(bucket, z := self.mixer.wire.blank(bucket, outbox))
+        self.mixer.wire.seal(bucket, z, outbox)
+        return flags
+
+    def _send(self, bucket: Bucket) -> None:
+        assert self.round
+        self.sent.add(bucket)
+        self.round.send(bucket)

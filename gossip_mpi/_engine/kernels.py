@@ -1,0 +1,218 @@
+"""Runs arithmetic over pieces of a bucket in one pass: as a compiled loop, or else with torch.
+
+The arithmetic is a function of a `Frame`, from which it takes its operands by name. Torch is the
+reference, and serves what the loop lacks: GPUs, 16-bit and complex parameters, strided tensors,
+and operations that `symbols.py` cannot record.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from gossip_mpi._engine import native
+from gossip_mpi._engine.layout import Bucket, Piece
+from gossip_mpi._engine.native import DIFFERS, NOT_FINITE
+from gossip_mpi._engine.symbols import Recording, Symbol
+from gossip_mpi._ops.collectives import wide
+
+_PLAIN = Tensor, torch.nn.Parameter
+
+
+class Shaped(NamedTuple):
+    """Gives, for each parameter, a tensor of its shape and most likely of this dtype."""
+
+    of: Callable[[Tensor], Tensor]
+    dtype: torch.dtype
+
+
+# Finds an operand by its name. A tensor is flat, and as long as the bucket.
+Columns = Callable[[Hashable], Tensor | Shaped]
+
+
+class Frame(Protocol):
+    def read(self, name: Hashable, *, widened: bool = False) -> Tensor:
+        """The operand in the bucket's dtype, or `widened` to at least float32."""
+
+    def zeros(self) -> Tensor: ...
+
+    def store(self, name: Hashable, value: Tensor) -> None:
+        """Keeps what was done in place to `value`, which is what `read` gave."""
+
+    def emit(self, name: Hashable, value: Tensor, *, compare: bool) -> None:
+        """Rounds a message into a flat operand, or compares it with that, and tests for finite."""
+
+
+class Flags:
+    """What a pass found out about its message. A GPU's answers stay there until `fetch`."""
+
+    def __init__(self) -> None:
+        self.bits = 0
+        self.on_device: list[Tensor] = []
+
+    @property
+    def finite(self) -> bool:
+        return not self.bits & NOT_FINITE
+
+    @property
+    def differs(self) -> bool:
+        return bool(self.bits & DIFFERS)
+
+    @staticmethod
+    def fetch(many: Sequence[Flags]) -> None:
+        """Reads all answers with one wait."""
+        pending = [(flags, answer) for flags in many for answer in flags.on_device]
+        if pending:
+            answers = torch.stack([answer.to(pending[0][1].device) for _, answer in pending])
+            for (flags, _), bits in zip(pending, answers.tolist(), strict=True):
+                flags.bits, flags.on_device = flags.bits | bits, []
+
+
+class Pass:
+    """A function, recorded once. Its operands must have the same dtypes in every `run`."""
+
+    def __init__(self, function: Callable[[Frame], None], bucket: Bucket, columns: Columns) -> None:
+        self._function, self._program = function, None
+        if bucket.device.type != "cpu" or not native.computes(bucket.dtype):
+            return
+        frame = _Symbols()
+        try:
+            function(frame)  # type: ignore[arg-type]
+        except Exception:  # If it is a mistake, real tensors will raise it again.
+            return
+        self._names, self._numbers = list(frame.places), frame.numbers
+        dtypes = [columns(name).dtype for name in self._names]
+        if all(map(native.reads, dtypes)):
+            nodes, results = tuple(frame.nodes), tuple(frame.results)
+            self._program = native.Program(bucket.dtype, tuple(dtypes), nodes, results)
+
+    @property
+    def fused(self) -> bool:
+        return self._program is not None
+
+    def run(self, bucket: Bucket, pieces: list[Piece], columns: Columns, flags: Flags) -> None:
+        if self._program:
+            pieces = self._run_fused(self._program, pieces, columns, flags)
+        for block in _blocks(bucket, pieces):
+            self._function(_Tensors(bucket, block, columns, flags))
+
+    def _run_fused(
+        self, program: native.Program, pieces: list[Piece], columns: Columns, flags: Flags
+    ) -> list[Piece]:
+        """Returns the pieces that the loop cannot address."""
+        operands = [
+            (None, column.data_ptr(), dtype, dtype.itemsize)
+            if isinstance(column, Tensor)
+            else (column.of, 0, dtype, dtype.itemsize)
+            for column, dtype in zip(map(columns, self._names), program.columns, strict=True)
+        ]
+        rows, held, others = [], [], []
+        for piece in pieces:
+            row = [piece.length]
+            for give, base, dtype, size in operands:
+                if not give:
+                    row.append(base + piece.start * size)
+                elif _addressable(tensor := give(piece.param), dtype, piece):
+                    row.append(tensor.data_ptr() + piece.offset * size)
+                    held.append(tensor)
+                else:
+                    others.append(piece)
+                    break
+            else:
+                rows += row
+        flags.bits |= native.run(program, rows, self._numbers)
+        return others
+
+
+def _addressable(tensor: Tensor, dtype: torch.dtype, piece: Piece) -> bool:
+    return (
+        type(tensor) in _PLAIN
+        and tensor.dtype is dtype
+        and tensor.is_cpu
+        and tensor.is_contiguous()
+        and tensor.numel() >= piece.offset + piece.length
+    )
+
+
+def _blocks(bucket: Bucket, pieces: list[Piece]) -> Iterator[list[Piece]]:
+    """Packs small neighboring pieces. That costs two copies, and saves a launch for each."""
+    block: list[Piece] = []
+    for piece in pieces:
+        if block and not (
+            max(piece.length, block[0].length) <= bucket.limit // 8
+            and piece.start == block[-1].start + block[-1].length
+            and piece.start + piece.length - block[0].start <= bucket.limit
+        ):
+            yield block
+            block = []
+        block.append(piece)
+    if block:
+        yield block
+
+
+class _Symbols(Recording):
+    def __init__(self) -> None:
+        super().__init__()
+        self.places: dict[Hashable, int] = {}
+        self.results: list[tuple[int, int, str]] = []
+
+    def read(self, name: Hashable, *, widened: bool = False) -> Symbol:
+        return self.add("load", self._column(name))
+
+    def zeros(self) -> Symbol:
+        return Symbol(self, self.place(0))
+
+    def store(self, name: Hashable, value: Symbol) -> None:
+        if self.nodes[value.at] != ("load", self._column(name)):
+            self.results.append((self._column(name), value.at, "store"))
+
+    def emit(self, name: Hashable, value: Symbol, *, compare: bool) -> None:
+        self.results.append((self._column(name), value.at, "compare" if compare else "emit"))
+
+    def _column(self, name: Hashable) -> int:
+        return self.places.setdefault(name, len(self.places))
+
+
+class _Tensors:
+    def __init__(self, bucket: Bucket, block: list[Piece], columns: Columns, flags: Flags) -> None:
+        self._bucket, self._block, self._columns, self._flags = bucket, block, columns, flags
+        self._span = slice(block[0].start, block[-1].start + block[-1].length)
+
+    def read(self, name: Hashable, *, widened: bool = False) -> Tensor:
+        if not isinstance(column := self._columns(name), Tensor):
+            parts = [part.reshape(-1) for part in self._parts(column)]
+            flat = parts[0] if len(parts) == 1 else torch.cat(parts)
+        else:
+            flat = column[self._span]
+        dtype = self._bucket.dtype
+        return flat.to(self._bucket.device, wide(dtype) if widened else dtype)
+
+    def zeros(self) -> Tensor:
+        length = self._span.stop - self._span.start
+        return torch.zeros(length, dtype=self._bucket.dtype, device=self._bucket.device)
+
+    def store(self, name: Hashable, value: Tensor) -> None:
+        parts = self._parts(self._columns(name))
+        if value.data_ptr() != parts[0].data_ptr():
+            flats = value.split([piece.length for piece in self._block])
+            shaped = [flat.view(part.shape) for flat, part in zip(flats, parts, strict=True)]
+            torch._foreach_copy_(parts, shaped)
+
+    def emit(self, name: Hashable, value: Tensor, *, compare: bool) -> None:
+        column: Any = self._columns(name)
+        out = column[self._span]
+        rounded = value.to(out.dtype) if compare else out.copy_(value)
+        # A sum is finite only if every term is, and far cheaper than asking each.
+        bits = (~rounded.sum(dtype=wide(out.dtype)).isfinite()).byte()
+        if compare:
+            bits.add_((rounded.view(torch.uint8) != out.view(torch.uint8)).any(), alpha=DIFFERS)
+        if bits.is_cpu:
+            self._flags.bits |= int(bits)
+        else:
+            self._flags.on_device.append(bits)
+
+    def _parts(self, column: Any) -> list[Tensor]:
+        return [piece.of(column.of(piece.param)) for piece in self._block]

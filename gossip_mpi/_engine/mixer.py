@@ -1,0 +1,165 @@
+"""What the engine asks of a *mixer*: a way to get Wz from every rank's message z."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gossip_mpi._engine.codecs import Wire
+from gossip_mpi._engine.layout import Bucket, Layout
+from gossip_mpi._engine.trace import UNOBSERVED, span
+from gossip_mpi._job import runtime
+from gossip_mpi._job.ending import UNEVEN_STEPS_CURE
+from gossip_mpi._transport import shared, staging
+from gossip_mpi._transport.channel import Activity, Link, Task, Transfer
+
+Pending = Sequence[Transfer | Task]
+
+# The length of a note.
+NOTE = 3
+_CACHE_LINE = 64
+
+
+class Closing(NamedTuple):
+    """What a rank says as it makes its message final."""
+
+    # The α of the lazy weights (1 − α)I + αW.
+    rate: float
+    # Numbers that the mixer only passes on.
+    note: Sequence[float]
+    # Where ranks are kept equal: for each parameter, whether this rank has a gradient.
+    used: Sequence[bool] = ()
+
+
+class Inputs(NamedTuple):
+    """A bucket's messages as they were sent, from which Wz − z is Σ weight × (theirs − own)."""
+
+    own: Tensor
+    sources: list[tuple[float, Tensor]]
+
+
+class Round(ABC):
+    """One exchange: `send` for each bucket and `close` in either order, and then `arrivals`.
+
+    What is sent before `close` is provisional, and no rank uses any of it until then.
+    """
+
+    # From the first arrival on: the notes of the ranks that this one heard from, and for each
+    # parameter whether any rank has used it.
+    notes: dict[int, Sequence[float]]
+    used: Sequence[bool] = ()
+    # Whether a bucket that is sent before `close` starts to travel.
+    gains_from_early = False
+
+    def listen(self) -> None:  # noqa: B027
+        """Lets messages come in ahead of `send`. The round before must be over."""
+
+    def busy(self, bucket: Bucket) -> Pending:
+        """What must be done before the bucket's outbox may be written."""
+        return ()
+
+    @abstractmethod
+    def outbox(self, bucket: Bucket) -> Tensor: ...
+
+    @abstractmethod
+    def send(self, bucket: Bucket) -> None: ...
+
+    @abstractmethod
+    def close(self, closing: Closing, stale: Collection[Bucket] = ()) -> None:
+        """`stale` are the buckets that were written anew after `send`."""
+
+    @abstractmethod
+    def arrivals(self) -> Iterator[tuple[Bucket, Inputs]]:
+        """Each bucket once its inputs are there. A failure to close raises before the first."""
+
+    def in_flight(self) -> Pending:
+        """What this rank still has to receive."""
+        return ()
+
+
+class Mixer(ABC):
+    # Whether a wait may be cut short by a loss, so that none may follow the first change.
+    interruptible = False
+    # Whether any round may gain from early messages.
+    gains_from_early = False
+    activity = Activity("building an optimizer")
+
+    def __init__(self, layout: Layout, wire: Wire) -> None:
+        self.layout, self.wire = layout, wire
+
+    @abstractmethod
+    def begin(self, number: int) -> Round:
+        """The round that uses step `number` of the topology. The one before may still be open."""
+
+    def wait(self, items: Pending) -> None:  # noqa: B027
+        pass
+
+    def fail(self, reason: str) -> None:  # noqa: B027
+        """Ends all rounds. Ranks that wait for this one raise with `reason`."""
+
+
+class RankMixer(Mixer):
+    """A mixer between real ranks. Each bucket has a tag, and two more follow."""
+
+    def __init__(self, layout: Layout, wire: Wire) -> None:
+        super().__init__(layout, wire)
+        self.world = runtime.world()
+        self.interruptible = self.world.recovery.enabled
+        count = len(layout.buckets)
+        self.channel = self.world.open_channel(count + 2)
+        self.channel.buckets = count
+        self.closings, self.releases = Link(self.channel, count), Link(self.channel, count + 1)
+        self.sizes = [wire.nbytes(bucket) for bucket in layout.buckets]
+        reason = (
+            f"rank {self.world.rank} has dropped its optimizer while another rank goes on "
+            f"stepping. {UNEVEN_STEPS_CURE}"
+        )
+        weakref.finalize(self, self.channel.close_soon, reason).atexit = False
+
+    def wait(self, items: Pending) -> None:
+        with UNOBSERVED if all(item.done for item in items) else span("wait"):
+            self.world.wait(items, self.activity)
+        self.channel.check()
+
+    def fail(self, reason: str) -> None:
+        self.channel.close(reason)
+
+    def allocate(self, sizes: Sequence[int], *, on_host: bool = False) -> list[staging.Buffer]:
+        """A buffer of bytes for each bucket."""
+        devices = [bucket.device for bucket in self.layout.buckets]
+        # NumPy asks Linux for huge pages, which makes passes over the model faster.
+        room = [size * (device.type == "cpu") for size, device in zip(sizes, devices, strict=True)]
+        raw = np.zeros(_padded(room)[-1] + _CACHE_LINE, np.uint8)
+        on_cpu = _cut(torch.from_numpy(raw[-raw.ctypes.data % _CACHE_LINE :]), room)
+        return [
+            staging.Buffer(
+                part if device.type == "cpu" else part.new_zeros(size, device=device),
+                on_host=on_host,
+            )
+            for part, size, device in zip(on_cpu, sizes, devices, strict=True)
+        ]
+
+    def share(self, sizes: Sequence[int]) -> dict[int, list[staging.Buffer]]:
+        """Buffers of these sizes of each rank on this host, or nothing. All of them call it."""
+        if staging.forced() or any(bucket.device.type != "cpu" for bucket in self.layout.buckets):
+            return {}
+        memories = shared.share(self.releases, _padded(sizes)[-1], self.activity)
+        return {
+            peer: list(map(staging.Buffer, _cut(memory, sizes)))
+            for peer, memory in memories.items()
+        }
+
+
+def _padded(sizes: Sequence[int]) -> list[int]:
+    return [0, *itertools.accumulate(size + -size % _CACHE_LINE for size in sizes)]
+
+
+def _cut(memory: Tensor, sizes: Sequence[int]) -> list[Tensor]:
+    return [memory[at : at + size] for at, size in zip(_padded(sizes), sizes, strict=False)]

@@ -1,0 +1,168 @@
+"""Gossip itself: Isend and Irecv between hosts, and shared memory within one.
+
+A *near* rank is on this host, and reads our outbox in place. It hears from us once the whole
+message is final, and answers when it has mixed it in. A *far* rank gets each bucket as a message.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+from torch import Tensor
+
+from gossip_mpi._engine.codecs import Wire
+from gossip_mpi._engine.layout import Bucket, Layout
+from gossip_mpi._engine.mixer import NOTE, Closing, Inputs, Pending, RankMixer, Round
+from gossip_mpi._transport.channel import Transfer
+from gossip_mpi._transport.staging import Buffer
+from gossip_mpi.topology import Topology
+
+# With more outboxes a rank can run further ahead of a slow reader. Small ones cost next to nothing.
+_SPARE_BYTES, _MOST_OUTBOXES = 1 << 22, 4
+
+
+class NeighborMixer(RankMixer):
+    def __init__(
+        self, layout: Layout, wire: Wire, topology: Topology, *, share: bool, delayed: bool
+    ) -> None:
+        super().__init__(layout, wire)
+        self.topology = topology
+        count = len(self.sizes)
+        # A delayed message is written while near ranks still read the one before.
+        turns = min(max(1 + delayed, _SPARE_BYTES // max(1, sum(self.sizes))), _MOST_OUTBOXES)
+        self.near = {
+            peer: [buffers[turn * count :][:count] for turn in range(turns)]
+            for peer, buffers in (self.share(self.sizes * turns) if share else {}).items()
+        }
+        self.outboxes = self.near.pop(self.world.rank, []) or [self.allocate(self.sizes)]
+        # For each outbox and bucket, the transfers that end when its last message has been read.
+        self.readers: list[list[list[Transfer]]] = [[[] for _ in self.sizes] for _ in self.outboxes]
+        self.inboxes: list[list[Buffer]] = []
+        self.gains_from_early = len(self.near) + 1 < self.world.size
+        self._turns = itertools.cycle(range(len(self.outboxes)))
+
+    def begin(self, number: int) -> Round:
+        return _Round(self, number, next(self._turns))
+
+
+@dataclass
+class _Source:
+    rank: int
+    weight: float
+    buffers: list[Buffer]
+    # Its mixing rate, its note, and for each bucket whether it comes again.
+    closing: np.ndarray
+    closed: Transfer
+    receives: dict[Bucket, Transfer] = field(default_factory=dict)
+
+
+class _Round(Round):
+    def __init__(self, mixer: NeighborMixer, number: int, turn: int) -> None:
+        self._mixer, self._buckets = mixer, mixer.layout.buckets
+        self._outbox, self._readers = mixer.outboxes[turn], mixer.readers[turn]
+        self._unsent = len(self._buckets)
+        self._closing: np.ndarray | None = None
+        self._sends: list[Transfer] = []
+        _, sources, destinations = mixer.topology.neighbors(mixer.world.rank, number)
+        self._near = [peer for peer in destinations if peer in mixer.near]
+        self._far = [peer for peer in destinations if peer not in mixer.near]
+        self.gains_from_early = bool(self._far)
+        while len(mixer.inboxes) < len(sources.keys() - mixer.near.keys()):
+            mixer.inboxes.append(mixer.allocate(mixer.sizes))
+        inboxes, self._sources = iter(mixer.inboxes), []
+        for peer, weight in sources.items():
+            buffers = mixer.near[peer][turn] if peer in mixer.near else next(inboxes)
+            closing = np.empty(1 + NOTE + len(self._buckets))
+            closed = mixer.closings.receive(closing, peer)
+            self._sources.append(_Source(peer, weight, buffers, closing, closed))
+        self._far_sources = [source for source in self._sources if source.rank not in mixer.near]
+
+    def listen(self) -> None:
+        # On a connection that carries both directions, the answer to a handshake queues behind
+        # the data that it lets in. So a rank offers its own bucket before it accepts the other's.
+        for source in self._far_sources:
+            for bucket in self._buckets if source.rank not in self._far else ():
+                self._receive(source, bucket)
+
+    def busy(self, bucket: Bucket) -> Pending:
+        return self._readers[bucket.index]
+
+    def outbox(self, bucket: Bucket) -> Tensor:
+        return self._outbox[bucket.index].tensor
+
+    def send(self, bucket: Bucket) -> None:
+        self._send_far(bucket)
+        for source in self._far_sources:
+            if bucket not in source.receives:
+                self._receive(source, bucket)
+        self._unsent -= 1
+        self._tell_near()
+
+    def close(self, closing: Closing, stale: Collection[Bucket] = ()) -> None:
+        again = [bucket in stale for bucket in self._buckets]
+        self._closing = np.array([closing.rate, *closing.note, *again], np.float64)
+        for peer in self._far:
+            self._mixer.closings.send(self._closing, peer)
+        for bucket in stale:
+            self._send_far(bucket)
+        self._tell_near()
+
+    def in_flight(self) -> Pending:
+        return [t for source in self._sources for t in (source.closed, *source.receives.values())]
+
+    def arrivals(self) -> Iterator[tuple[Bucket, Inputs]]:
+        mixer, far = self._mixer, self._far_sources
+        assert self._closing is not None
+        # With a bucket among them, the wait goes at the pace of the link.
+        firsts = [source.receives[bucket] for source in far for bucket in self._buckets[:1]]
+        mixer.wait([source.closed for source in self._sources] + firsts)
+        self.notes = {s.rank: s.closing[1 : 1 + NOTE].tolist() for s in self._sources}
+        for source in self._sources:
+            # The lazier end of an edge decides, which keeps a symmetric W symmetric.
+            source.weight *= float(min(self._closing[0], source.closing[0]))
+        for source in far:
+            for bucket in itertools.compress(self._buckets, source.closing[1 + NOTE :]):
+                into, first = source.buffers[bucket.index].wire, source.receives[bucket]
+                source.receives[bucket] = mixer.channel.receive(
+                    into, source.rank, bucket.index, first
+                )
+        if mixer.interruptible:
+            mixer.wait(self.in_flight())
+        for bucket in self._buckets:
+            if far:
+                mixer.wait([source.receives[bucket] for source in far])
+            theirs = [
+                (source.weight, mixer.wire.read(bucket, source.buffers[bucket.index].admit()))
+                for source in self._sources
+            ]
+            yield bucket, Inputs(mixer.wire.read(bucket, self.outbox(bucket)), theirs)
+        for source in self._sources:
+            if source.rank in mixer.near:
+                mixer.releases.send(b"", source.rank)
+        if not mixer.world.thread:
+            # Nothing would move these while the user's code runs.
+            mixer.wait(self._sends)
+
+    def _send_far(self, bucket: Bucket) -> None:
+        buffer, channel = self._outbox[bucket.index], self._mixer.channel
+        gate = buffer.export() if self._far else None
+        sends = [channel.send(buffer.wire, peer, bucket.index, gate) for peer in self._far]
+        self._readers[bucket.index] = sends
+        self._sends += sends
+
+    def _receive(self, source: _Source, bucket: Bucket) -> None:
+        inbox, channel = source.buffers[bucket.index], self._mixer.channel
+        source.receives[bucket] = channel.receive(
+            inbox.wire, source.rank, bucket.index, inbox.vacate()
+        )
+
+    def _tell_near(self) -> None:
+        if self._closing is not None and not self._unsent:
+            for peer in self._near:
+                self._mixer.closings.send(self._closing, peer)
+                release = self._mixer.releases.receive(bytearray(), peer)
+                for readers in self._readers:
+                    readers.append(release)

@@ -1,0 +1,228 @@
+"""Binds a rule to a model's tensors, for the passes of one step."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gossip_mpi._engine.kernels import Flags, Frame, Pass, Shaped
+from gossip_mpi._engine.layout import Bucket, Layout, Piece
+from gossip_mpi._engine.mixer import Inputs
+from gossip_mpi.optim._gradients import Gradients
+from gossip_mpi.optim._rule import Agent, Rule
+
+_OWN, _NEXT, _REFERENCE = "own message", "next message", "shared reference"
+
+
+class _Case(NamedTuple):
+    """All that tells one pass from another in a step."""
+
+    group: int
+    idle: bool
+    dtype: torch.dtype
+    device: torch.device
+    # That of the message, and whether its "model" parts are sent less a reference.
+    wire: torch.dtype
+    relative: bool
+    # The sources' weights and the dtype of their messages, or None if nothing has come.
+    weights: tuple[float, ...] | None
+    theirs: torch.dtype | None
+    finishes: bool
+    writes: bool
+    compares: bool
+
+
+class Arithmetic:
+    def __init__(
+        self,
+        rule: Rule,
+        agent: Agent,
+        layout: Layout,
+        gradients: Gradients,
+        numbers: list[dict[str, Any]],
+        references: Mapping[Tensor, Tensor],
+    ) -> None:
+        """`numbers` are the plain values of `v`, for each group."""
+        self._rule, self._agent, self._layout, self._numbers = rule, agent, layout, numbers
+        self._gradients, self._references = gradients, references
+        self._is_idle: Callable[[Tensor], bool] = gradients.is_idle
+        self._passes: dict[_Case, Pass] = {}
+
+    def used(self) -> list[bool]:
+        params = self._layout.params if self._rule.keeps_ranks_equal else ()
+        return [not self._gradients.is_idle(param) for param in params]
+
+    def restrict(self, used: Sequence[bool]) -> None:
+        if self._rule.keeps_ranks_equal:
+            unused = itertools.compress(self._layout.params, (not flag for flag in used))
+            self._is_idle = set(unused).__contains__
+
+    def message(self, bucket: Bucket, z: Tensor, *, compare: bool = False) -> Flags:
+        return self._run(bucket, None, z, finishes=False, compare=compare)
+
+    def finish(self, bucket: Bucket, inputs: Inputs | None, z: Tensor | None = None) -> Flags:
+        # A loop that writes through pointers would hide the change from autograd's checks.
+        torch.autograd.graph.increment_version([piece.param for piece in bucket.pieces])
+        return self._run(bucket, inputs, z, finishes=True, compare=False)
+
+    def _run(
+        self, bucket: Bucket, inputs: Inputs | None, z: Any, *, finishes: bool, compare: bool
+    ) -> Flags:
+        messages: dict[Hashable, Tensor] = {} if z is None else {_NEXT: z}
+        weights, theirs = None, None
+        if inputs:
+            weights = tuple(weight for weight, _ in inputs.sources)
+            messages.update([(_OWN, inputs.own), *enumerate(flat for _, flat in inputs.sources)])
+            theirs = messages[0].dtype if weights else None
+        wire = next((flat.dtype for flat in messages.values()), bucket.dtype)
+        columns = partial(self._column, bucket, messages, wire, finishes)
+
+        runs: dict[tuple[int, bool, bool], list[Piece]] = {}
+        is_idle, references = self._is_idle, self._references
+        for piece in bucket.pieces:
+            relative = bool(references) and piece.param in references
+            runs.setdefault((piece.group, is_idle(piece.param), relative), []).append(piece)
+        flags = Flags()
+        for (group, idle, relative), pieces in runs.items():
+            where = bucket.dtype, bucket.device, wire, relative
+            case = _Case(group, idle, *where, weights, theirs, finishes, z is not None, compare)
+            if not (known := self._passes.get(case)):
+                function = partial(
+                    _compute, self._rule, self._gradients, self._numbers[group], case
+                )
+                known = self._passes[case] = Pass(function, bucket, columns)
+            known.run(bucket, pieces, columns, flags)
+        return flags
+
+    def _column(
+        self,
+        bucket: Bucket,
+        messages: dict[Hashable, Tensor],
+        wire: torch.dtype,
+        keeps: bool,
+        name: Any,
+    ) -> Tensor | Shaped:
+        if isinstance(name, tuple):
+            flat, length = messages[name[0]], bucket.length
+            return flat if len(self._rule.message_parts) == 1 else flat[name[1] * length :][:length]
+        if name == _REFERENCE:
+            return Shaped(self._references.__getitem__, wire)
+        if name == "x":
+            return Shaped(_itself, bucket.dtype)
+        if name in ("g", "whole g"):
+            return Shaped(
+                self._gradients.of if name == "g" else self._gradients.whole, bucket.dtype
+            )
+        return Shaped(partial(_state, self._agent.state, name, keeps), bucket.dtype)
+
+
+def _itself(param: Tensor) -> Tensor:
+    return param
+
+
+def _state(
+    states: dict[Tensor, dict[str, Tensor]], name: str, keeps: bool, param: Tensor
+) -> Tensor:
+    tensor = states.get(param, {}).get(name)
+    if tensor is None or tensor.dtype != param.dtype or tensor.layout != param.layout:
+        tensor = torch.zeros_like(param) if tensor is None else tensor.to_dense().to(param.dtype)
+        if keeps:
+            states.setdefault(param, {})[name] = tensor
+    return tensor
+
+
+class _Values:
+    """A rule's `v`. A tensor is read from memory only if the rule asks for it."""
+
+    def __init__(
+        self, frame: Frame, rule: Rule, gradients: Gradients, numbers: dict[str, Any], case: _Case
+    ) -> None:
+        vars(self).update({name: n for name, n in numbers.items() if name not in rule.state})
+        self._frame, self._rule, self._gradients, self._case = frame, rule, gradients, case
+        self._numbers = numbers
+
+    def __getattr__(self, name: str) -> Any:
+        frame, case = self._frame, self._case
+        value: Any
+        if name == "x" or name in self._rule.state:
+            value = frame.read(name)
+        elif name in ("g", "raw_g") and case.idle:
+            value = frame.zeros()
+        elif name == "raw_g":
+            value = self._gradients.unscaled(frame.read("g"))
+        elif name == "g" and self._gradients.are_whole:
+            value = frame.read("whole g")
+        elif name == "g":
+            decay = self._numbers["weight_decay"]
+            value = self.raw_g.add(self.x, alpha=decay) if decay else self.raw_g
+        elif name == "mixes":
+            value = case.weights is not None or not case.finishes
+        elif name == "eps":
+            value = max(torch.finfo(case.dtype).eps, torch.finfo(case.wire).eps)
+        elif name in ("sent", "mixed") and case.weights is not None:
+            value = _bundle([self._message(name, part) for part in self._parts])
+        else:
+            raise AttributeError(f"v has no {name!r} here; see docs/new-algorithms.md")
+        setattr(self, name, value)
+        return value
+
+    @property
+    def _parts(self) -> range:
+        return range(len(self._rule.message_parts))
+
+    def _reference(self, part: int) -> Tensor | None:
+        relative = self._case.relative and self._rule.message_parts[part] == "model"
+        return self._frame.read(_REFERENCE, widened=True) if relative else None
+
+    def _message(self, name: str, part: int) -> Tensor:
+        if name == "mixed" and self._case.weights == (1,):
+            value = self._frame.read((0, part), widened=True)
+        else:
+            value = self._frame.read((_OWN, part), widened=True)
+            value = value + self._pull(part) if name == "mixed" else value
+        return value if (reference := self._reference(part)) is None else value + reference
+
+    def _pull(self, part: int) -> Tensor:
+        """Σ w(zⱼ − z) in rank order, which is exactly zero where agents agree."""
+        if not self._case.weights:
+            return self._frame.zeros()
+        own, (first, *others) = self._frame.read((_OWN, part), widened=True), self._case.weights
+        total = (self._frame.read((0, part), widened=True) - own).mul_(first)
+        for source, weight in enumerate(others, start=1):
+            total.add_(self._frame.read((source, part), widened=True) - own, alpha=weight)
+        return total
+
+
+def _bundle(parts: list[Tensor]) -> Any:
+    return parts[0] if len(parts) == 1 else tuple(parts)
+
+
+def _compute(
+    rule: Rule, gradients: Gradients, numbers: dict[str, Any], case: _Case, frame: Frame
+) -> None:
+    v = _Values(frame, rule, gradients, numbers, case)
+    follows = rule.runs_when_idle or not case.idle
+    model = rule.message_parts.index("model") if "model" in rule.message_parts else None
+    if case.finishes:
+        if follows:
+            rule.finish(v, _bundle([v._pull(part) for part in v._parts]))
+        elif model is not None and case.weights:
+            v.x.add_(v._pull(model))
+        for name in ("x", *rule.state):
+            if name in vars(v):
+                frame.store(name, vars(v)[name])
+    if case.writes:
+        z = [frame.zeros() for _ in v._parts]
+        if follows:
+            rule.message(v, _bundle(z))
+        elif model is not None:
+            z[model] = v.x
+        for part, value in enumerate(z):
+            reference = v._reference(part)
+            relative = value if reference is None else value - reference
+            frame.emit((_NEXT, part), relative, compare=case.compares)

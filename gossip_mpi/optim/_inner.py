@@ -1,0 +1,86 @@
+"""Steps a wrapped torch optimizer, which sees what it would see bare."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from gossip_mpi.errors import GossipError
+from gossip_mpi.optim import _gradients
+
+Closure = Callable[[], Any] | None
+
+# The optimizers that a wrapper is stepping right now.
+_stepping: set[int] = set()
+
+
+class _NotFinite(BaseException):
+    """Carries a closure's loss out of the wrapped optimizer, past its own handlers."""
+
+
+class Inner:
+    def __init__(self, optimizer: Optimizer, wrapper: str, *, skips: bool) -> None:
+        """With `skips`, a step whose gradients are not finite is not taken."""
+        self.optimizer, self._skips = optimizer, skips
+        # A sharpness-aware optimizer holds another, which its own methods step.
+        self._guarded = [optimizer, *(v for v in vars(optimizer).values() if _has_hooks(v))]
+        for each in self._guarded:
+            guard = each.register_step_pre_hook(partial(_refuse_bare_step, wrapper))
+            weakref.finalize(self, guard.remove).atexit = False
+
+    def step(self, closure: Closure, *, idle: bool, grad_mode: bool) -> Any:
+        # Or else a scheduler on it would warn, after an idle step, that none was taken.
+        self.optimizer._opt_called = True  # type: ignore[attr-defined]
+        if idle or not self._skips:
+            return None if idle else self._step(closure, grad_mode)
+        params = [param for group in self.optimizer.param_groups for param in group["params"]]
+        if not closure:
+            return self._step(None, grad_mode) if _gradients.are_finite(params) else None
+
+        def checked() -> Any:
+            loss = closure()
+            if not _gradients.are_finite(params):
+                raise _NotFinite(loss)
+            return loss
+
+        # It may move the parameters before it calls the closure, or between calls.
+        before = {param: param.clone() for param in params if param.requires_grad}
+        try:
+            return self._step(checked, grad_mode)
+        except _NotFinite as skipped:
+            torch._foreach_copy_(list(before), list(before.values()))
+            return skipped.args[0]
+
+    def _step(self, closure: Closure, grad_mode: bool) -> Any:
+        _stepping.update(map(id, self._guarded))
+        try:
+            # As the user's loop has it, which an optimizer of their own may rely on.
+            with torch.set_grad_enabled(grad_mode):
+                return self.optimizer.step(closure) if closure else self.optimizer.step()
+        finally:
+            _stepping.difference_update(map(id, self._guarded))
+
+
+def inner_attribute(name: str) -> Any:
+    # Loading a state replaces the inner optimizer's lists, so they cannot be shared once.
+    return property(
+        lambda self: getattr(self._optimizer, name),
+        lambda self, value: setattr(self._optimizer, name, value),
+    )
+
+
+def _has_hooks(value: object) -> bool:
+    return isinstance(value, Optimizer) and hasattr(value, "_optimizer_step_pre_hooks")
+
+
+def _refuse_bare_step(wrapper: str, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    if id(optimizer) not in _stepping:
+        raise GossipError(
+            f"this {type(optimizer).__name__} is wrapped in {wrapper}, and stepping it directly "
+            "would never mix; call step() on the wrapper, with a closure if it needs one"
+        )

@@ -1,0 +1,233 @@
+"""The one optimizer class. Each public optimizer is its constructor for one rule."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gossip_mpi._engine.schedule import Schedule
+from gossip_mpi._engine.trace import span
+from gossip_mpi._ops import survival
+from gossip_mpi.optim import _gradients, _join, _options, _saving
+from gossip_mpi.optim._inner import Closure, Inner
+from gossip_mpi.optim._rule import Rule
+from gossip_mpi.optim._stepper import Stepper
+from gossip_mpi.optim._team import Ranks, simulated
+from gossip_mpi.topology import Topology
+
+# A wrapped optimizer has these, and replaces them when it loads a state.
+_TORCHS = "defaults", "state", "param_groups"
+# GradScaler sets these for the length of a step.
+_SCALERS = "grad_scale", "found_inf"
+
+
+class GossipOptimizer(Optimizer):
+    # Without this, GradScaler would skip step() on overflow and leave the neighbors waiting.
+    _step_supports_amp_scaling = True
+    # The name in checkpoints, which a user's subclass keeps.
+    _algorithm: str
+    _inner: Optimizer | None = None
+    _started = _announced = False
+
+    def __init_subclass__(cls) -> None:
+        if cls.__module__.startswith("gossip_mpi."):
+            cls._algorithm = cls.__name__
+            cls.__init__ = _options.with_hints(cls.__init__)  # type: ignore[method-assign]
+
+    def __init__(self, rule: Rule, arguments: Mapping[str, Any], *, delayed: bool = False) -> None:
+        """`arguments` are a public constructor's own: `params` or `optimizer`, and the rest."""
+        options, inner, facts = _options.among(arguments), None, []
+        if "optimizer" in arguments:
+            self._wrap(wrapped := arguments["optimizer"])
+            inner = Inner(wrapped, self._algorithm, skips=options.nonfinite == "skip")
+            facts = [("the wrapped optimizer", type(wrapped).__name__)]
+        else:
+            given = {"lr": None, "weight_decay": 0, **rule.group_defaults}
+            super().__init__(
+                arguments["params"], {k: arguments.get(k, v) for k, v in given.items()}
+            )
+        schedule = Schedule(options.mix_every, options.average_every, delayed)
+        team = simulated.get() or Ranks()
+        if not isinstance(team, Ranks):
+            options = dataclasses.replace(options, overlap=False)
+        self._ranks = team if isinstance(team, Ranks) else None
+        # Through a proxy, so that dropping the optimizer frees it at once.
+        where = arguments.get("topology", "complete"), team, weakref.proxy(self)
+        self._stepper = Stepper(self._algorithm, rule, schedule, options, *where, inner)
+        self._stepper.start(facts)
+        self._started = True
+        if self._ranks:
+            self._ranks.connected()
+
+    @property
+    def topology(self) -> Topology:
+        return self._stepper.agent.topology
+
+    @property
+    def optimizer(self) -> Optimizer:
+        """The wrapped optimizer."""
+        if self._inner is None:
+            raise AttributeError("optimizer")
+        return self._inner
+
+    @torch.compiler.disable
+    def step(self, closure: Closure = None) -> Any:
+        """Updates this agent and mixes it with its neighbors. Every rank takes every step."""
+        if not self._ranks:
+            raise TypeError("this optimizer belongs to a simulation; call step() on that")
+        grad_mode, given = torch.is_grad_enabled(), vars(self)
+        with torch.inference_mode(False), torch.no_grad(), span("step"):
+            overflowed = bool(given.get("found_inf", False))
+            if not overflowed and (scale := given.get("grad_scale")) is not None:
+                _gradients.unscale(self._params(), scale)
+            # A step that raised before it began is tried again, and was announced already.
+            if not self._announced:
+                _join.announce(self._idle_step)
+            self._announced = True
+            loss = self._advance(self._ranks, closure, idle=overflowed, grad_mode=grad_mode)
+            self._announced = False
+            return loss
+
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        self._torch.zero_grad(*args, **kwargs)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """As in torch. Every rank calls it, and gets rank 0's values of the new parameters."""
+        if self._inner is None and isinstance(param_group, dict):
+            _options.check_group_keys(self._algorithm, param_group, self.defaults)
+        self._torch.add_param_group(param_group)
+        if self._started:
+            try:
+                self._stepper.read_settings()
+            except ValueError:
+                self.param_groups.pop()
+                raise
+            self._stepper.agreement.admit("add_param_group")
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Marks backward passes that only accumulate. It saves traffic, and changes no result."""
+        with contextlib.ExitStack() as stack:
+            if early := self._stepper.early:
+                stack.callback(setattr, early, "paused", early.paused)
+                early.paused = True
+            yield
+
+    @contextlib.contextmanager
+    def join(self) -> Iterator[None]:
+        """Wraps a loop whose length differs by rank. Every rank enters it.
+
+        A rank that reaches the end keeps mixing, without gradients, until all have.
+        """
+        stepper = self._stepper
+        with _join.join(self._idle_step):
+            yield
+            steps = stepper.agent.step
+
+        def ending_a_join() -> None:
+            # A joined rank's scheduler stood still, so all take the values of one that ran on.
+            everyones = stepper.team.gather(steps, "opt.join()")
+            stepper.equalize(everyones.index(max(everyones)), "opt.join()")
+
+        if stepper.rule.keeps_ranks_equal:
+            stepper.team.together(ending_a_join)
+
+    def state_dict(self) -> dict[str, Any]:
+        """This agent's state. It needs no other rank."""
+        return {**self._torch.state_dict(), "gossip": _saving.save(self._stepper)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restores this agent. Every rank must load before the next step.
+
+        The state of a plain torch optimizer loads too, and starts the topology at step 0.
+        """
+        plain = dict(state_dict)
+        _saving.check(self._stepper, ours := plain.pop("gossip", {}))
+        if self._inner is None:
+            plain["param_groups"] = [self.defaults | group for group in plain["param_groups"]]
+            for group in plain["param_groups"]:
+                _options.check_group_keys(self._algorithm, group, self.defaults)
+        self._torch.load_state_dict(plain)
+        _saving.load(self._stepper, ours)
+        self._announced = False
+
+    def __getattr__(self, name: str) -> Any:
+        if self._inner is None or name.startswith("_"):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self._inner, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A user's subclass may read attributes of its own.
+        ours = type(self).__module__.startswith("gossip_mpi.")
+        own = name.startswith("_") or name in _SCALERS or hasattr(type(self), name)
+        if self._inner is not None and (
+            name in _TORCHS or (ours and not own and hasattr(self, name))
+        ):
+            return setattr(self._inner, name, value)
+        if ours and not (own or name in _TORCHS):
+            raise AttributeError(
+                f"{self._algorithm} does not read an attribute {name!r}. Set rates in "
+                "param_groups, and other options when you build the optimizer."
+            )
+        super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        raise TypeError(
+            f"{self._algorithm} is tied to the other ranks, and cannot be copied or pickled; "
+            "use its state_dict()"
+        )
+
+    @property
+    def _torch(self) -> Any:
+        """Whoever does torch's part: keeping the groups and the state."""
+        return super() if self._inner is None else self._inner
+
+    def _wrap(self, optimizer: Optimizer) -> None:
+        if not isinstance(optimizer, Optimizer) or isinstance(optimizer, GossipOptimizer):
+            raise TypeError(
+                f"{self._algorithm} got a {type(optimizer).__name__}; give it a plain torch "
+                "optimizer, such as torch.optim.AdamW(model.parameters())"
+            )
+        self._inner, defaults = optimizer, dict(optimizer.defaults)
+        # This sets up torch's hooks without touching the groups. The inner optimizer makes
+        # and loads the state, so it must see the hooks on that.
+        self.__setstate__({k: v for k, v in vars(optimizer).items() if "state_dict_p" in k})
+        for added in optimizer.defaults.keys() - defaults:
+            del optimizer.defaults[added]
+
+    def _params(self) -> list[Tensor]:
+        return [param for group in self.param_groups for param in group["params"]]
+
+    def _advance(self, ranks: Ranks, closure: Closure, *, idle: bool, grad_mode: bool) -> Any:
+        stepper, agent = self._stepper, self._stepper.agent
+        loss = stepper.begin(closure, idle=idle, grad_mode=grad_mode)
+
+        def mix() -> None:
+            stepper.send()
+            stepper.finish()
+
+        due = stepper.schedule.mixes(agent.step)
+        if not (due and ranks.round(mix)):
+            stepper.alone()
+        with stepper.guarded():
+            if stepper.averages:
+                params = stepper.planner.current().layout.params
+                ranks.mean(params, params, f"the exact average after step {agent.step}")
+            ranks.world.steps_taken += 1
+            stepper.end()
+        if stepper.regrouped or (due and ranks.survives and agent.size == 1):
+            stepper.regrouped = False
+            survival.stop_if_too_few()
+        return loss
+
+    @torch.no_grad()
+    def _idle_step(self) -> None:
+        assert self._ranks
+        self._advance(self._ranks, None, idle=True, grad_mode=False)

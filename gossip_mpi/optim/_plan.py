@@ -1,0 +1,100 @@
+"""Lays out the parameters as they are now, and keeps the ranks agreed on that."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gossip_mpi._engine import aliases
+from gossip_mpi._engine.exchange import Exchange
+from gossip_mpi._engine.layout import Entry, Layout
+from gossip_mpi._engine.mixer import Mixer
+from gossip_mpi._ops.averaging import describe
+from gossip_mpi.optim._agreement import names_of
+from gossip_mpi.optim._rule import Agent
+from gossip_mpi.optim._team import Team
+
+
+def signature(trained: dict[Tensor, int]) -> list[Any]:
+    """Equal as long as a plan holds. The last item changes if parameters come to share memory."""
+    each = [(id(p), group, p.dtype, p.device, p.shape) for p, group in trained.items()]
+    return [*each, len(set(map(Tensor.data_ptr, trained)))]
+
+
+class Plan:
+    def __init__(self, agent: Agent, trained: dict[Tensor, int], *, whole: bool, own: bool) -> None:
+        """With `own`, the rule itself applies the gradients."""
+        self.trained, self.signature = trained, signature(trained)
+        # For each parameter whose memory others share, all of them. Only that one is mixed.
+        self.sharing: dict[Tensor, list[Tensor]] = {}
+        names = names_of(agent)
+        found = aliases.find(list(trained), names.__getitem__) if agent.size > 1 else {}
+        for alias, first in found.items():
+            if own and trained[alias] != trained[first]:
+                raise ValueError(
+                    f"{names[first]} and {names[alias]} share their memory; put them in one group"
+                )
+            self.sharing.setdefault(first, [first]).append(alias)
+        # A lone rank steps them one after the other, as torch does.
+        storages = [param.untyped_storage().data_ptr() for param in trained if param.numel()]
+        apart = agent.size == 1 and len(set(storages)) < len(storages)
+        entries = [Entry(*pair) for pair in trained.items() if pair[0] not in found]
+        self.layout = Layout(entries, whole=whole, apart=apart)
+
+        devices: list[torch.device] = list(dict.fromkeys(param.device for param in trained))
+        places = {param: place for place, param in enumerate(names)}
+
+        def condition(p: Tensor) -> str:
+            if p in found:
+                return f"the same memory as parameter {places[found[p]]}"
+            where = p in trained and f"{p.device.type} {devices.index(p.device)}"
+            return f"trained ({describe(p)}, {where})" if where else "frozen"
+
+        # What the ranks must agree on to exchange messages of this layout.
+        self.facts = [(f"parameter {place}", condition(param)) for param, place in places.items()]
+
+
+class Connection(NamedTuple):
+    """A plan that all ranks have agreed on, and the exchange for it."""
+
+    plan: Plan
+    exchange: Exchange
+
+
+class Planner:
+    def __init__(self, agent: Agent, team: Team, *, whole: bool, own: bool) -> None:
+        self._agent, self._team, self._kind = agent, team, {"whole": whole, "own": own}
+        self._plan: Plan | None = None
+        self.connection: Connection | None = None
+        # One that is out of use stays open until all ranks have met, as some may still need it.
+        self._last: Connection | None = None
+
+    def current(self, trained: dict[Tensor, int] | None = None) -> Plan:
+        trained = self._agent.trained() if trained is None else trained
+        if not self._plan or self._plan.signature != signature(trained):
+            self._plan = Plan(self._agent, trained, **self._kind)
+        return self._plan
+
+    def serves(self, plan: Plan) -> bool:
+        known = self.connection and self.connection.plan
+        return known is plan or bool(known and known.signature == plan.signature)
+
+    def connect(self, plan: Plan, make_mixer: Callable[[Layout], Mixer]) -> Connection:
+        """Every rank calls this."""
+        changed = "step() after freezing, unfreezing, adding or loading parameters"
+        what = changed if self._last else "the first step"
+
+        def regrouping() -> Connection:
+            facts = [("the optimizer's step", str(self._agent.step)), *plan.facts]
+            self._team.check_same(facts, what)
+            if self._last:
+                self._last.exchange.mixer.fail("the optimizer's parameters have changed")
+            # The old buffers go first, so that memory never holds both.
+            self.connection = self._last = None
+            return Connection(plan, Exchange(make_mixer(plan.layout), self._agent.name))
+
+        self.connection = self._last = self._team.together(regrouping)
+        return self.connection

@@ -1,0 +1,136 @@
+"""The protocol that defines every algorithm. See docs/new-algorithms.md."""
+
+from __future__ import annotations
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Any
+
+from torch import Tensor
+
+from gossip_mpi._engine.codecs import Codec
+from gossip_mpi.topology import Topology
+
+log = logging.getLogger("gossip_mpi")
+
+
+@dataclass(eq=False)
+class Agent:
+    """One rank's optimizer, as a rule's hooks see it.
+
+    Attributes:
+        topology, mixing_rate: W and α, which mix with (1 − α)I + αW. A hook may set them.
+        memory: numbers and strings that the rule keeps on this rank. `v` and checkpoints
+            hold them.
+        step: the number of steps taken.
+        losses: how often ranks have died since the optimizer was built.
+        state: the tensors of `Rule.state` for each parameter that has any yet.
+        agreed: returns rank 0's value while the optimizer is being built, and later its argument.
+    """
+
+    name: str
+    rank: int
+    size: int
+    topology: Topology
+    mix_every: int
+    _optimizer: Any
+    _state: dict[Tensor, dict[str, Tensor]] | None
+    mixing_rate: float = 1.0
+    memory: dict[str, Any] = field(default_factory=dict)
+    step: int = 0
+    losses: int = 0
+    agreed: Callable[[Any], Any] = field(default_factory=lambda: lambda value: value)
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return self._optimizer.param_groups
+
+    @property
+    def state(self) -> dict[Tensor, dict[str, Tensor]]:
+        return self._optimizer.state if self._state is None else self._state
+
+    @property
+    def balanced(self) -> bool:
+        """Whether the columns of W sum to 1, so that mixing keeps the network's average."""
+        return self.topology._doubly_stochastic
+
+    def trained(self) -> dict[Tensor, int]:
+        """The parameters that are mixed, all but the frozen ones, each with its group's index."""
+        return {
+            param: index
+            for index, group in enumerate(self.param_groups)
+            for param in group["params"]
+            if param.requires_grad or param.grad is not None
+        }
+
+    def warn(self, message: str) -> None:
+        """Logs a warning that all ranks give, once."""
+        if self.rank == 0:
+            log.warning("%s", message)
+
+
+class Rule(ABC):
+    """An algorithm: it builds a message z, and finishes from the *pull* Wz − z.
+
+    `message` and `finish` must treat each number by itself, since they run on pieces of the model
+    and are compiled into one loop. The hooks after them are optional, and see all of it.
+    `on_graph` and `on_settings` must decide alike on all ranks.
+
+    Attributes:
+        state: names of tensors that are shaped like the parameters and start at zero.
+        runs_when_idle: whether a parameter without a gradient follows the rule with g = 0, as a
+            rule with an invariant needs. Otherwise it sends x, takes Wx and keeps its state.
+        group_defaults: hyperparameters that each parameter group may set, with their defaults.
+        message_parts: what each part of the message is. With several, z and the pull are tuples.
+            A part called "model" is near x, which lets a 16-bit wire round it more finely.
+        wire_codec: compresses each parameter's message.
+        keeps_ranks_equal: mixes by the exact mean over all ranks. A parameter is then idle in
+            `finish` only if it is on all ranks.
+    """
+
+    state: tuple[str, ...] = ()
+    runs_when_idle = False
+    group_defaults: Mapping[str, Any] = MappingProxyType({})
+    message_parts: tuple[str, ...] = ("model",)
+    wire_codec: Codec | None = None
+    keeps_ranks_equal = False
+
+    @abstractmethod
+    def message(self, v: Any, z: Any) -> None:
+        """Writes z and nothing else, since a message that leaves early may be thrown away."""
+
+    @abstractmethod
+    def finish(self, v: Any, pull: Any) -> None:
+        """Updates x and the state in place. In a step that does not mix, `pull` is zero."""
+
+    def on_graph(self, agent: Agent) -> None:
+        """Runs at the start and after each loss. It raises ValueError for a graph it cannot use."""
+        if not (agent.balanced or agent.losses):
+            agent.warn(
+                f"the columns of topology {agent.topology.name!r} do not sum to 1, so "
+                f"{agent.name} weighs the ranks' data unevenly"
+            )
+
+    def on_settings(self, agent: Agent) -> None:  # noqa: B027
+        """Runs whenever the groups may have changed: as they are added, and before each step."""
+
+    def step_values(self, agent: Agent) -> Mapping[str, Any]:
+        """More numbers for `v`, such as a norm of the model. It must change nothing."""
+        return {}
+
+    def whole_gradient(self, agent: Agent, g: Tensor, group: dict[str, Any], index: int) -> Tensor:
+        """What `v.g` is for parameter number `index`, from all of its g. It must change nothing."""
+        return g
+
+    def after_step(self, agent: Agent, values: Mapping[str, Any]) -> None:  # noqa: B027
+        """Gets what `step_values` gave for the step that has just been taken."""
+
+    def after_loss(self, agent: Agent) -> None:
+        """Restores invariants once ranks have died. It must not communicate."""
+        # Such a rule keeps a sum over ranks at zero, of which the dead held a part.
+        for state in agent.state.values() if self.runs_when_idle else ():
+            for name in state.keys() & self.state:
+                state[name].zero_()

@@ -1,0 +1,130 @@
+"""The other agents, as an optimizer needs them: real ranks, or those of a simulation."""
+
+from __future__ import annotations
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from gossip_mpi._engine.codecs import Wire
+from gossip_mpi._engine.groups import GroupMixer
+from gossip_mpi._engine.layout import Layout
+from gossip_mpi._engine.mixer import Mixer
+from gossip_mpi._engine.neighbors import NeighborMixer
+from gossip_mpi._job import runtime
+from gossip_mpi._ops import averaging, everyone, survival
+from gossip_mpi.topology import Topology, get
+from gossip_mpi.topology._builtin import resolve
+from gossip_mpi.topology._derived import Hierarchical
+
+T = TypeVar("T")
+Facts = Sequence[tuple[str, str]]
+
+_numbers = itertools.count()
+
+
+class Team(ABC):
+    """These defaults suit agents that are built alike and never die."""
+
+    rank: int
+    size: int
+    survives = False
+    # Whether its mixers need each parameter in one piece.
+    needs_whole = False
+
+    def topology(self, given: Topology | str) -> Topology:
+        return resolve(given, self.size)
+
+    def watch(self, method: Callable[[], object]) -> None:  # noqa: B027
+        """Calls a bound method after each loss."""
+
+    def together(self, action: Callable[[], T]) -> T:
+        """Runs an action that takes every agent, from its start again after a loss."""
+        return action()
+
+    def check_same(self, facts: Facts, what: str) -> None:  # noqa: B027
+        """Raises on all, naming the first fact in which they differ."""
+
+    def gather(self, value: Any, what: str) -> list[Any]:
+        return [value]
+
+    def broadcast(self, tensors: Sequence[Tensor], root: int, what: str) -> None:  # noqa: B027
+        pass
+
+    def fail(self) -> None:  # noqa: B027
+        """Notes that this agent has raised, so that its fewer steps need no other explanation."""
+
+    @abstractmethod
+    def mean(self, params: Sequence[Tensor], like: Sequence[Tensor], what: str) -> None:
+        """Turns copies of the parameters, in any dtype, into their mean over the agents."""
+
+    @abstractmethod
+    def mixer(
+        self, layout: Layout, wire: Wire, topology: Topology | None, *, share: bool, delayed: bool
+    ) -> Mixer:
+        """Without a topology, the mixer takes the exact mean."""
+
+
+class Ranks(Team):
+    def __init__(self) -> None:
+        self.world = runtime.world()
+        self._recovery = recovery = self.world.recovery
+        self.survives = recovery.enabled
+        self._rounds = ""
+
+    @property
+    def rank(self) -> int:  # type: ignore[override]
+        return self.world.rank
+
+    @property
+    def size(self) -> int:  # type: ignore[override]
+        return self.world.size
+
+    def topology(self, given: Topology | str) -> Topology:
+        return self._recovery.topology(given)
+
+    def watch(self, method: Callable[[], object]) -> None:
+        self._recovery.watch(method)
+
+    def together(self, action: Callable[[], T]) -> T:
+        return survival.atomic(action)()
+
+    def check_same(self, facts: Facts, what: str) -> None:
+        averaging.check_same(facts, what)
+
+    def gather(self, value: Any, what: str) -> list[Any]:
+        return everyone.allgather_objects(value, what)
+
+    def broadcast(self, tensors: Sequence[Tensor], root: int, what: str) -> None:
+        averaging.broadcast_in_place(tensors, root, what)
+
+    def fail(self) -> None:
+        self.world.raised = True
+
+    def mean(self, params: Sequence[Tensor], like: Sequence[Tensor], what: str) -> None:
+        averaging.average_in_place(like, what)
+
+    def mixer(
+        self, layout: Layout, wire: Wire, topology: Topology | None, *, share: bool, delayed: bool
+    ) -> Mixer:
+        if topology is None:
+            return GroupMixer(layout, wire, get("complete", 1), share=share)
+        if isinstance(topology, Hierarchical) and topology._local_size > 1 and wire.plain:
+            return GroupMixer(layout, wire, topology._between, share=share)
+        return NeighborMixer(layout, wire, topology, share=share, delayed=delayed)
+
+    def connected(self) -> None:
+        """All ranks have built the optimizer, so they give its rounds the same name."""
+        self._rounds = f"rounds {next(_numbers)}"
+
+    def round(self, mix: Callable[[], object]) -> bool:
+        """Calls `mix` unless this rank is alone or, after a loss, behind. Says whether it did."""
+        return self._recovery.round(self._rounds, mix)
+
+
+# While this is set, a new optimizer is an agent of a simulation.
+simulated: ContextVar[Team | None] = ContextVar("simulated", default=None)
