@@ -24,7 +24,7 @@ def check_form(rule: Rule) -> None:
         names = getattr(rule, field)
         if isinstance(names, str) or not _TAKEN.isdisjoint(names):
             raise ValueError(
-                f'{type(rule).__name__}.{field} is {names!r}; give a tuple of names, such as '
+                f"{type(rule).__name__}.{field} is {names!r}; give a tuple of names, such as "
                 f'("m",), other than {", ".join(sorted(_TAKEN))}'
             )
 
