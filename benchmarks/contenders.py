@@ -64,6 +64,12 @@ def wrapped(kind, model, workload, **options):
     return Trainer(model, kind(inner, **{"topology": TOPOLOGY} | options))
 
 
+def by_hosts(build, model, workload, **options):
+    """The exact average inside each host, and gossip between hosts."""
+    topology = gm.topology.hierarchical(TOPOLOGY, gm.size(), gm.local_size())
+    return build(model, workload, topology=topology, **options)
+
+
 def alone(model, workload):
     return Trainer(model, workload.optimizer(model.parameters(), fused=False), waits=False)
 
@@ -116,7 +122,9 @@ CONTENDERS = {
     "decentlam-16": Contender(partial(decentlam, **HALF), needs_sgd=True),
     "decentlam-no-overlap": Contender(partial(decentlam, overlap=False), needs_sgd=True),
     "decentlam-messages": Contender(partial(decentlam, shared_memory=False), needs_sgd=True),
+    "decentlam-hosts": Contender(partial(by_hosts, decentlam), needs_sgd=True),
     "then-combine": Contender(partial(wrapped, gm.optim.AdaptThenCombine)),
     "with-combine": Contender(with_combine),
+    "with-combine-hosts": Contender(partial(by_hosts, with_combine)),
     "with-combine-16": Contender(partial(with_combine, **HALF)),
 }

@@ -1,4 +1,4 @@
-"""Hosts on one machine: a network namespace for each rank, on a link whose rate can be limited."""
+"""Hosts on one machine: a network namespace for each, on a link whose rate can be limited."""
 
 import contextlib
 import itertools
@@ -26,8 +26,8 @@ _networks = itertools.count()
 
 
 @contextlib.contextmanager
-def job(script, ranks, mbit=None, options=()):
-    """Yields the command that runs a script on this host, or with `mbit` on a host for each rank.
+def job(script, ranks, mbit=None, options=(), per_host=1):
+    """Yields the command that runs a script on this host, or with `mbit` on hosts of their own.
 
     `options` are those of `gossip-mpi run`.
     """
@@ -44,13 +44,18 @@ def job(script, ranks, mbit=None, options=()):
         "OMP_NUM_THREADS": max(1, os.cpu_count() // ranks),
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
     }
+    if per_host > 1 and not open_mpi:
+        # MPICH then takes each block of ranks for a host.
+        del variables["MPIR_CVAR_NOLOCAL"]
+        variables |= {"MPIR_CVAR_NUM_CLIQUES": ranks // per_host, "MPIR_CVAR_CLIQUES_BY_BLOCK": 1}
     env = ["env", *(f"{name}={value}" for name, value in variables.items())]
-    with _hosts(ranks, mbit) as hosts:
+    with _hosts(ranks // per_host, mbit) as hosts:
         enter = [["ip", "netns", "exec", host] for host in hosts]
         if open_mpi:
-            yield [*env, *enter[0], *RUN, "--hosts", ",".join(hosts), *options, *script]
+            slots = ",".join(f"{host}:{per_host}" for host in hosts)
+            yield [*env, *enter[0], *RUN, "--hosts", slots, *options, *script]
         else:
-            words = [w for e in enter for w in (":", "-n", "1", *e, sys.executable, *script)]
+            words = [w for e in enter for w in (":", "-n", str(per_host), *e, sys.executable, *script)]
             yield [*env, "mpiexec", *words[1:]]
 
 

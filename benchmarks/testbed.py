@@ -27,6 +27,7 @@ def add_arguments(parser, name):
         nargs="+",
         help="put each rank in a network namespace that sends at these rates; needs root",
     )
+    parser.add_argument("--per-host", type=int, default=1, help="ranks that share one such link")
     parser.add_argument("--out", type=Path, default=Path("results", name), help="stem of outputs")
 
 
@@ -54,8 +55,8 @@ def enter(arguments):
 
 
 def shape(mbit):
-    """Limits what this rank can send."""
-    if mbit:
+    """Limits what this host can send."""
+    if mbit and gm.local_rank() == 0:
         links.limit(mbit)
     gm.barrier()
 
@@ -80,5 +81,8 @@ def describe():
 
 
 def _launch(arguments):
-    with links.job(sys.argv, arguments.ranks, arguments.mbit and arguments.mbit[0]) as command:
+    mbit = arguments.mbit and arguments.mbit[0]
+    if arguments.ranks % arguments.per_host:
+        sys.exit("--per-host must divide --ranks")
+    with links.job(sys.argv, arguments.ranks, mbit, per_host=arguments.per_host) as command:
         return subprocess.call(command, env=os.environ | {"BENCHMARK_LAUNCHED": "1"})
