@@ -19,6 +19,7 @@ sys.modules["torch._dynamo"] = compiler = SimpleNamespace(
     disable=lambda function, *_, **__: function, graph_break=lambda: None
 )
 
+import numpy as np
 import torch
 
 torch._dynamo = compiler
@@ -111,7 +112,7 @@ def train(steps):
             reach(place, step)
         inputs, labels = samples(64, generator)
         optimizer.zero_grad()
-        cross_entropy(model(inputs), labels).backward()
+        (cross_entropy(model(inputs), labels) + (model.marker - first_rank) ** 2 / 2).backward()
         optimizer.step()
         ends.append((time.time(), gm.size()))
         if step % EVERY == EVERY - 1 and step < STEPS:
@@ -136,6 +137,8 @@ if moment == "recovery":
 
 torch.manual_seed(0)
 model = torch.nn.Sequential(torch.nn.Linear(32, 2048), torch.nn.ReLU(), torch.nn.Linear(2048, 10))
+# All ranks' data is alike, so accuracy does not show mixing. Each pulls this toward its own number.
+model.marker = torch.nn.Parameter(torch.zeros(()))
 messages = plan["messages"] and plan["optimizer"] not in ("PmSGD", "AsyncPushSum")
 optimizer = OPTIMIZERS[plan["optimizer"]](
     model.parameters(), **{"shared_memory": False} if messages else {}
@@ -147,6 +150,8 @@ for group in optimizer.param_groups:
 with optimizer.join():
     train(range(STEPS, STEPS + 20 + first_rank))
 
+markers, pulls = np.transpose(gm.allgather(np.array([model.marker.item(), first_rank])))
+assert np.ptp(markers) < np.ptp(pulls) / 3, f"the survivors have not mixed: {markers}"
 gm.checkpoint.save(directory / "checkpoints", state)
 gm.checkpoint.load(directory / "checkpoints", state)
 with gm.averaged(model), torch.no_grad():

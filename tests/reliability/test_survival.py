@@ -25,7 +25,7 @@ def die_if(condition):
 def survive(size, source, directory):
     script = directory / "job.py"
     script.write_text(PRELUDE + textwrap.dedent(source))
-    return run([*RUN, "-n", str(size), "--survive", script, directory])
+    return run([*RUN, "-n", str(size), "--survive", script, directory], timeout=170)
 
 
 def test_asking_for_it_where_it_cannot_work_fails_at_the_start(tmp_path):
@@ -77,12 +77,40 @@ def test_every_rule_finds_the_exact_optimum_of_the_survivors(tmp_path):
         np.testing.assert_allclose(x.detach(), 2, atol=1e-6, rtol=0)
     for x, error in zip(xs[3:], (0.2, 1e-6, 1e-6)):
         np.testing.assert_allclose(gm.allreduce(x.detach(), op="mean"), 2, atol=error, rtol=0)
+        np.testing.assert_allclose(x.detach(), 2, atol=0.6, rtol=0)  # Unmixed, it would be `me`.
     assert abs(gm.allreduce(mixed, op="mean") - 2) < 1e-12
     assert abs(gm.allreduce(average.weight, op="sum") - 3) < 1e-12
     assert np.ptp(gm.allgather(average.value.item())) < 1e-6
     epochs = [list(sampler) for _ in range(20)]
     assert {len(epoch) for epoch in epochs} == {6}
     assert set(np.concatenate(gm.allgather(np.ravel(epochs)))) == set(range(24))
+    print("all is well")
+    """
+    job = survive(4, source, tmp_path)
+    assert job.returncode == 0 and job.stdout.count("all is well") == 3, job.stdout
+
+
+@needs_ulfm
+def test_every_optimizer_mixes_on_after_a_death(tmp_path):
+    source = """
+    sys.path.insert(0, os.getcwd())
+    from tests.optim.table import TABLE, ours
+    xs = {name: torch.nn.Parameter(torch.zeros(3, dtype=torch.float64)) for name in TABLE}
+    inner = lambda params: torch.optim.SGD(params, 0.05)
+    optimizers = {name: ours(name, [x], "mesh", inner=inner) for name, x in xs.items()}
+    for step in range(90):
+        for name, opt in optimizers.items():
+            # The survivors are left waiting for a message of the step before.
+            die_if((me, step, name) == (0, 10, "AdaptWithCombine"))
+            opt.zero_grad()
+            ((xs[name] - me).square().sum() / 2).backward()
+            opt.step()
+    ends = {name: np.array(gm.allgather(x[0].item())) for name, x in xs.items()}
+    # Unmixed, the survivors would head for 1, 2 and 3, and lie as far apart as their mean is high.
+    apart = {name: end for name, end in ends.items() if not np.ptp(end) < 0.55 * end.mean()}
+    assert not apart, apart
+    del ends["FromRule"]  # Its steps shrink long before the optimum.
+    assert all(abs(end.mean() - 2) < 0.4 for end in ends.values()), ends
     print("all is well")
     """
     job = survive(4, source, tmp_path)
