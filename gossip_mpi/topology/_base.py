@@ -96,11 +96,6 @@ class Topology(ABC):
             raise ValueError(f"{self!r} needs one row for each rank, not shape {values.shape}")
         return self._weights(step).apply(values)
 
-    def _max_sources(self, rank: int) -> int:
-        """The most sources that `rank` has at any step, or a lower bound without a period."""
-        steps = range(self._period or SAMPLED_STEPS)
-        return max(len(self.neighbors(rank, step).sources) for step in steps)
-
 
 class Static(Topology):
     """A built-in topology with the same W at every step."""

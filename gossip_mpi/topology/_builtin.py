@@ -94,9 +94,6 @@ class RandomMatch(Topology):
         peer[first], peer[second] = second, first
         return OnePeerWeights(peer, peer, 0.5)
 
-    def _max_sources(self, rank: int) -> int:
-        return min(1, self.size - 1)
-
 
 class OnePeerExponential(Topology):
     def __init__(self, name: str, size: int) -> None:

@@ -155,8 +155,6 @@ def test_what_the_engine_is_told_matches_the_matrices(name):
         matrices = np.array([built.matrix(step) for step in range(12)])
         assert built._doubly_stochastic
         assert_allclose([matrices.sum(axis=1), matrices.sum(axis=2)], 1, atol=1e-12, rtol=0)
-        most = np.count_nonzero(matrices * (1 - np.eye(size)), axis=2).max(axis=0)
-        assert [built._max_sources(rank) for rank in range(size)] == most.tolist()
 
 
 @pytest.mark.parametrize("name", topology.names())

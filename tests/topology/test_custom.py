@@ -136,7 +136,7 @@ def one_edge_of_a_path(step):
 @pytest.mark.parametrize("form", [lambda graph: graph, metropolis])
 def test_a_function_may_connect_the_ranks_over_several_steps(form, period):
     built = topology.from_function(lambda step: form(one_edge_of_a_path(step)), 4, period=period)
-    assert (built.period, built._max_sources(1), built._doubly_stochastic) == (period, 1, True)
+    assert (built.period, built._doubly_stochastic) == (period, True)
     for step in 0, 1, 2, 1000, 1:
         assert_is(built, metropolis(one_edge_of_a_path(step)), step)
 

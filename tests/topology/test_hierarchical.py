@@ -26,8 +26,6 @@ def test_is_the_kronecker_product(between, local_size):
     matrices = np.array([np.kron(between.matrix(step), average) for step in range(8)])
     for step, matrix in enumerate(matrices):
         assert_is(built, matrix, step)
-    most = np.count_nonzero(matrices * (1 - np.eye(size)), axis=2).max(axis=0)
-    assert [built._max_sources(rank) for rank in range(size)] == most.tolist()
 
 
 def test_a_name_is_built_over_the_blocks():
