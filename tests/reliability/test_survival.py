@@ -109,7 +109,7 @@ def test_every_optimizer_mixes_on_after_a_death(tmp_path):
     # Unmixed, the survivors would head for 1, 2 and 3, and lie as far apart as their mean is high.
     apart = {name: end for name, end in ends.items() if not np.ptp(end) < 0.55 * end.mean()}
     assert not apart, apart
-    del ends["FromRule"]  # Its steps shrink long before the optimum.
+    assert np.ptp(ends.pop("FromRule")) < 0.01  # Its steps shrink long before the optimum.
     assert all(abs(end.mean() - 2) < 0.4 for end in ends.values()), ends
     print("all is well")
     """
