@@ -24,6 +24,8 @@ from gossip_mpi._engine.symbols import Node
 NOT_FINITE, DIFFERS = 1, 2
 
 _LANES = 16
+# The processor's own prefetching stops at each page, and falls behind with so many columns.
+_PREFETCH_BYTES = 2048
 # Below this many numbers for each, another thread costs more than it gains.
 _NUMBERS_PER_THREAD = 1 << 17
 _I1, _I16, _I32, _I64 = map(ir.IntType, (1, 16, 32, 64))
@@ -176,6 +178,8 @@ class _Body:
         def flag(condition: Any, bit: int) -> Any:
             return b.or_(flags, b.select(condition, *(self.constant(_I32, n) for n in (bit, 0))))
 
+        for column in range(len(columns)) if self._lanes > 1 else ():
+            self._prefetch(pointer(column))
         # All loads come before all stores, so a result may overwrite an operand.
         for name, *operands in self._program.nodes:
             if name == "load":
@@ -206,11 +210,18 @@ class _Body:
     def _apply(self, name: str, operands: list[Any]) -> Any:
         if name in _INSTRUCTIONS:
             return getattr(self._b, _INSTRUCTIONS[name])(*operands)
-        full = (
-            f"llvm.{_INTRINSICS.get(name, name)}.v{self._lanes}{self._real.element.intrinsic_name}"
-        )
-        kind, module = ir.FunctionType(self._real, [self._real] * len(operands)), self._b.module
-        return self._b.call(module.globals.get(full) or ir.Function(module, kind, full), operands)
+        kind = f"v{self._lanes}{self._real.element.intrinsic_name}"
+        return self._call(f"llvm.{_INTRINSICS.get(name, name)}.{kind}", self._real, operands)
+
+    def _prefetch(self, pointer: Any) -> None:
+        b, byte = self._b, ir.IntType(8).as_pointer()
+        ahead = b.gep(b.bitcast(pointer, byte), [_I64(_PREFETCH_BYTES)])
+        # For reading, into all levels of the data cache.
+        self._call("llvm.prefetch.p0", ir.VoidType(), [ahead, _I32(0), _I32(3), _I32(1)])
+
+    def _call(self, name: str, result: Any, operands: list[Any]) -> Any:
+        kind, module = ir.FunctionType(result, [each.type for each in operands]), self._b.module
+        return self._b.call(module.globals.get(name) or ir.Function(module, kind, name), operands)
 
     def _widen(self, bits: Any, dtype: torch.dtype) -> Any:
         b = self._b
