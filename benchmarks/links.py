@@ -55,7 +55,9 @@ def job(script, ranks, mbit=None, options=(), per_host=1):
             slots = ",".join(f"{host}:{per_host}" for host in hosts)
             yield [*env, *enter[0], *RUN, "--hosts", slots, *options, *script]
         else:
-            words = [w for e in enter for w in (":", "-n", str(per_host), *e, sys.executable, *script)]
+            words = [
+                w for e in enter for w in (":", "-n", str(per_host), *e, sys.executable, *script)
+            ]
             yield [*env, "mpiexec", *words[1:]]
 
 
