@@ -95,7 +95,9 @@ class Exchange:
 
         Nothing can take these back, so it returns the ones that are not finite, unsent.
         """
-        arrivals, wire = self._arrivals(finisher), self.mixer.wire
+        assert self.round
+        ending, wire = self.round, self.mixer.wire
+        arrivals = self._arrivals(finisher)
         held: list[tuple[Bucket, Flags]] = []
         following = self.mixer.begin(number)
         if self.mixer.interruptible:
@@ -103,6 +105,7 @@ class Exchange:
         following.close(closing)
         self._note = closing.note
         for bucket, inputs in arrivals:
+            ending.recycle(bucket)
             self.mixer.wait(following.busy(bucket))
             with span("mix"):
                 z = wire.blank(bucket, following.outbox(bucket))

@@ -79,6 +79,9 @@ class Round(ABC):
     def arrivals(self) -> Iterator[tuple[Bucket, Inputs]]:
         """Each bucket once its inputs are there. A failure to close raises before the first."""
 
+    def recycle(self, bucket: Bucket) -> None:  # noqa: B027
+        """The bucket has arrived, and one pass will read its inputs and write the next round's."""
+
     def in_flight(self) -> Pending:
         """What this rank still has to receive."""
         return ()

@@ -41,6 +41,10 @@ class NeighborMixer(RankMixer):
         # For each outbox and bucket, the transfers that end when its last message has been read.
         self.readers: list[list[list[Transfer]]] = [[[] for _ in self.sizes] for _ in self.outboxes]
         self.inboxes: list[list[Buffer]] = []
+        # The sends that may still be reading a buffer that has become an inbox.
+        self.draining: dict[Buffer, list[Transfer]] = {}
+        # The sends whose end says that the last round has nearly left.
+        self.nearly_out: list[Transfer] = []
         self.gains_from_early = len(self.near) + 1 < self.world.size
         self._turns = itertools.cycle(range(len(self.outboxes)))
 
@@ -66,6 +70,8 @@ class _Round(Round):
         self._unsent = len(self._buckets)
         self._closing: np.ndarray | None = None
         self._sends: list[Transfer] = []
+        # Two rounds at once would share the link, and delay the one that a step is waiting for.
+        self._after, mixer.nearly_out = mixer.nearly_out, []
         _, sources, destinations = mixer.topology.neighbors(mixer.world.rank, number)
         self._near = [peer for peer in destinations if peer in mixer.near]
         self._far = [peer for peer in destinations if peer not in mixer.near]
@@ -110,6 +116,14 @@ class _Round(Round):
             self._send_far(bucket)
         self._tell_near()
 
+    def recycle(self, bucket: Bucket) -> None:
+        # A send may end long after its data has left, since the receipt queues behind the peer's
+        # own data. So the next message takes the inbox, and it is the next receive that waits.
+        if self._far_sources and not self._mixer.near:
+            inbox, at = self._far_sources[0].buffers, bucket.index
+            inbox[at], self._outbox[at] = self._outbox[at], inbox[at]
+            self._mixer.draining[inbox[at]], self._readers[at] = self._readers[at], []
+
     def in_flight(self) -> Pending:
         return [t for source in self._sources for t in (source.closed, *source.receives.values())]
 
@@ -127,7 +141,7 @@ class _Round(Round):
             for bucket in itertools.compress(self._buckets, source.closing[1 + NOTE :]):
                 into, first = source.buffers[bucket.index].wire, source.receives[bucket]
                 source.receives[bucket] = mixer.channel.receive(
-                    into, source.rank, bucket.index, first
+                    into, source.rank, bucket.index, after=[first]
                 )
         if mixer.interruptible:
             mixer.wait(self.in_flight())
@@ -149,14 +163,22 @@ class _Round(Round):
     def _send_far(self, bucket: Bucket) -> None:
         buffer, channel = self._outbox[bucket.index], self._mixer.channel
         gate = buffer.export() if self._far else None
-        sends = [channel.send(buffer.wire, peer, bucket.index, gate) for peer in self._far]
+        sends = [
+            channel.send(buffer.wire, peer, bucket.index, gate, self._after) for peer in self._far
+        ]
+        if bucket.index == len(self._buckets) - 2:
+            self._mixer.nearly_out = sends
         self._readers[bucket.index] = sends
         self._sends += sends
 
     def _receive(self, source: _Source, bucket: Bucket) -> None:
         inbox, channel = source.buffers[bucket.index], self._mixer.channel
         source.receives[bucket] = channel.receive(
-            inbox.wire, source.rank, bucket.index, inbox.vacate()
+            inbox.wire,
+            source.rank,
+            bucket.index,
+            inbox.vacate(),
+            self._mixer.draining.pop(inbox, ()),
         )
 
     def _tell_near(self) -> None:

@@ -46,7 +46,7 @@ class Place:
         transfers: list[Transfer] = []
         for item in items:
             if isinstance(item, Transfer):
-                transfers.append(item)
+                transfers += [*item.after, item]
             elif not item.done and item.tag in self.progress.tasks:
                 transfers += self.progress.tasks[item.tag][0].transfers
         return [transfer for transfer in transfers if not transfer.done]

@@ -46,7 +46,6 @@ class Poller:
         place = self._place
         began = last_moved = time.monotonic()
         probe_at, warn_at, deadline = _FIRST_PROBE_SECONDS, WARN_SECONDS, place.timeout
-        bulk = any(isinstance(item, Transfer) and item.bulk_bytes for item in items)
         while True:
             moved = self.poll()
             if all(item.done for item in items) or any(item.channel.closed for item in items):
@@ -82,7 +81,9 @@ class Poller:
                     warn_at = math.inf
             if moved:
                 last_moved = now
-            patience = place.progress.patience(now) if bulk else 0
+            with place.progress.lock:
+                bulk = any(transfer.bulk_bytes for transfer in place.blocking(items))
+                patience = place.progress.patience(now) / 2 if bulk else 0
             if patience > pace.LONGEST_PAUSE / 2 or now - last_moved > _SPIN_SECONDS:
                 # MPI's own waits spin, which starves compute where ranks outnumber cores.
                 time.sleep(max(patience, pace.pause(now - last_moved)))
@@ -90,17 +91,19 @@ class Poller:
     def drive(self) -> None:
         """The progress thread, which polls while the rank computes."""
         place = self._place
-        last_moved = time.monotonic()
+        progress, last_moved = place.progress, time.monotonic()
         while not place.left:
-            place.progress.has_work.clear()
-            moved = bool(place.waiting) or self.poll()
-            now = time.monotonic()
-            if moved:
-                last_moved = now
-            patience = place.progress.patience(now)
-            pause = pace.IDLE_PAUSE if place.progress.idle else pace.pause(now - last_moved)
-            if pause > max(patience, pace.LONGEST_PAUSE) and not place.waiting:
-                if place.progress.has_work.wait(pause):
+            # A rank that waits polls by itself.
+            if place.waiting:
+                time.sleep(max(2 * progress.patience(time.monotonic()), pace.LONGEST_PAUSE))
+                continue
+            progress.has_work.clear()
+            moved, now = self.poll(), time.monotonic()
+            last_moved = now if moved else last_moved
+            patience = progress.patience(now)
+            pause = pace.IDLE_PAUSE if progress.idle else pace.pause(now - last_moved)
+            if pause > max(patience, pace.LONGEST_PAUSE):
+                if progress.has_work.wait(pause):
                     last_moved = time.monotonic()
-            elif place.waiting or not moved or patience > pace.LONGEST_PAUSE:
+            elif not moved or patience > pace.LONGEST_PAUSE / 2:
                 time.sleep(max(patience, pace.LONGEST_PAUSE))

@@ -41,15 +41,13 @@ class Transfer:
     index: int
     memory: Any
     gate: Gate | None
+    # It starts only once these are done.
+    after: Sequence[Transfer] = ()
     requests: list[MPI.Request] = field(default_factory=list)
     # Its size if it is large and crosses the network, or else 0.
     bulk_bytes: int = 0
     done: bool = False
     done_at: float = 0.0
-
-    def query(self) -> bool:
-        """Lets one transfer be the gate of another."""
-        return self.done
 
 
 # A task yields transfers to wait for, or arithmetic, which is run outside the progress lock.
@@ -113,12 +111,26 @@ class Channel:
         self.lasts = False
         self.interrupted = False
 
-    def send(self, memory: Any, peer: int, tag: int, gate: Gate | None = None) -> Transfer:
+    def send(
+        self,
+        memory: Any,
+        peer: int,
+        tag: int,
+        gate: Gate | None = None,
+        after: Sequence[Transfer] = (),
+    ) -> Transfer:
         """Starts sending a contiguous tensor or array, which must not change until it is done."""
-        return self._post(memory, Route(peer, self.first_tag + tag, True), gate)
+        return self._post(memory, Route(peer, self.first_tag + tag, True), gate, after)
 
-    def receive(self, memory: Any, peer: int, tag: int, gate: Gate | None = None) -> Transfer:
-        return self._post(memory, Route(peer, self.first_tag + tag, False), gate)
+    def receive(
+        self,
+        memory: Any,
+        peer: int,
+        tag: int,
+        gate: Gate | None = None,
+        after: Sequence[Transfer] = (),
+    ) -> Transfer:
+        return self._post(memory, Route(peer, self.first_tag + tag, False), gate, after)
 
     def spawn(self, steps: Steps, tag: int, gate: Gate | None = None) -> Task:
         """Runs `steps` in the background, after the earlier tasks on this tag."""
@@ -151,10 +163,12 @@ class Channel:
         """As `close`, for finalizers, which may interrupt a poll or run in a forked child."""
         self.world.to_close.append((self, reason))
 
-    def _post(self, memory: Any, route: Route, gate: Gate | None) -> Transfer:
+    def _post(
+        self, memory: Any, route: Route, gate: Gate | None, after: Sequence[Transfer] = ()
+    ) -> Transfer:
         with self.world.progress.lock:
             self.check()
-            transfer = Transfer(self, route, self.posted[route], memory, gate)
+            transfer = Transfer(self, route, self.posted[route], memory, gate, after)
             self.posted[route] += 1
             self.world.progress.add(transfer)
         return transfer

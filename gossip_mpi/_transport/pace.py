@@ -9,7 +9,7 @@ IDLE_PAUSE = 0.05
 # A transfer of this size takes its time from the link, not from latency.
 BULK_BYTES = 1 << 17
 # The kernel's socket buffers keep a link busy for this many bytes without us.
-_BUFFERED_BYTES = 1 << 18
+_BUFFERED_BYTES = 1 << 19
 _LONGEST_PATIENCE = 0.02
 _REMEMBERED_BURSTS = 16
 # In transfers. Where rounds follow each other without a gap, a burst would never end.
@@ -55,5 +55,5 @@ class Pace:
         if not self._bursts % _REMEMBERED_BURSTS:
             return 0.0
         # A new transfer's handshake needs prompt answers.
-        handshake = (now - self._posted_at) / 4
+        handshake = (now - self._posted_at) / 2
         return min(_BUFFERED_BYTES / max(self._rates), handshake, _LONGEST_PATIENCE)

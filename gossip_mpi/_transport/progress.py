@@ -73,7 +73,10 @@ class Progress:
     def patience(self, now: float) -> float:
         """How long what is in flight can do without a poll."""
         with self.lock:
-            return 0.0 if self.tasks or self._gated else self._pace.patience(now)
+            urgent = self._arithmetic or any(transfer.gate for transfer in self._gated)
+            urgent = urgent or any(not queue[0].transfers for queue in self.tasks.values())
+            bulk = any(transfer.bulk_bytes for transfer in self._owners)
+            return self._pace.patience(now) if bulk and not urgent else 0.0
 
     def add(self, transfer: Transfer) -> None:
         self._gated.append(transfer)
@@ -89,25 +92,21 @@ class Progress:
     def poll(self) -> bool:
         """Moves everything that can move, and says whether anything did."""
         with self.lock:
-            self._release()
-            if self.fault:
-                return False
-            began = time.monotonic()
-            finished = self.test(self._requests)
-            now = time.monotonic()
-            moved = bool(finished) or now - began > _BUSY_SECONDS
-            for index in sorted(finished, reverse=True):
-                del self._requests[index]
-                transfer = self._owners.pop(index)
-                if not any(transfer.requests):
-                    transfer.done_at, transfer.done, transfer.memory = now, True, None
-                    for meter in self.meters:
-                        meter.finished(transfer, now)
-                    if transfer.bulk_bytes and not transfer.route.sending:
-                        self._pace.received(now, transfer.bulk_bytes)
-            for tag, queue in list(self.tasks.items()):
-                if finished or queue[0].gate:
-                    self._advance(tag)
+            moved, now, quiet = False, time.monotonic(), 0
+            # A call into MPI may take in only one message, and that may be none of ours.
+            while quiet < 2 and not self.fault:
+                if self._gated:
+                    self._release()
+                began = time.monotonic()
+                finished = self.test(self._requests)
+                moved |= bool(finished) or time.monotonic() - began > _BUSY_SECONDS
+                quiet = 0 if finished else quiet + 1
+                for index in sorted(finished, reverse=True):
+                    del self._requests[index]
+                    self._end(self._owners.pop(index), now)
+                for tag, queue in list(self.tasks.items()):
+                    if finished or queue[0].gate:
+                        self._advance(tag)
             return moved
 
     def compute(self) -> bool:
@@ -161,12 +160,24 @@ class Progress:
         held: set[Route] = set()
         waiting, self._gated = self._gated, []
         for transfer in waiting:
-            if transfer.route in held or (transfer.gate and not transfer.gate.query()):
+            if transfer.after and all(earlier.done for earlier in transfer.after):
+                transfer.after = ()
+            if transfer.gate and transfer.gate.query():
+                transfer.gate = None
+            if transfer.after or transfer.gate or transfer.route in held:
                 held.add(transfer.route)
                 self._gated.append(transfer)
             elif not self.fault:
                 with self.guard():
                     self._start(transfer)
+
+    def _end(self, transfer: Transfer, now: float) -> None:
+        if not any(transfer.requests):
+            transfer.done_at, transfer.done, transfer.memory = time.monotonic(), True, None
+            for meter in self.meters:
+                meter.finished(transfer, transfer.done_at)
+            if transfer.bulk_bytes and not transfer.route.sending:
+                self._pace.received(now, transfer.bulk_bytes)
 
     def _start(self, transfer: Transfer) -> None:
         peer, tag, sending = transfer.route
