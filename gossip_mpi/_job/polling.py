@@ -83,7 +83,7 @@ class Poller:
                 last_moved = now
             with place.progress.lock:
                 bulk = any(transfer.bulk_bytes for transfer in place.blocking(items))
-                patience = place.progress.patience(now) / 2 if bulk else 0
+                patience = place.progress.patience(now) if bulk else 0
             if patience > pace.LONGEST_PAUSE / 2 or now - last_moved > _SPIN_SECONDS:
                 # MPI's own waits spin, which starves compute where ranks outnumber cores.
                 time.sleep(max(patience, pace.pause(now - last_moved)))
@@ -97,7 +97,8 @@ class Poller:
             if place.waiting:
                 time.sleep(max(2 * progress.patience(time.monotonic()), pace.LONGEST_PAUSE))
                 continue
-            progress.has_work.clear()
+            if progress.has_work.is_set():
+                progress.has_work.clear()
             moved, now = self.poll(), time.monotonic()
             last_moved = now if moved else last_moved
             patience = progress.patience(now)

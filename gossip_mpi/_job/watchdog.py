@@ -16,7 +16,7 @@ from gossip_mpi._job.place import CONTROL_TAG, Place
 from gossip_mpi._transport.channel import Activity, Channel, Route, Task, Transfer
 from gossip_mpi._transport.library import MPI
 
-_LISTEN_SECONDS = 0.02
+_LISTEN_SECONDS = 0.04
 
 
 def _cures(activities: list[Activity]) -> str:

@@ -9,7 +9,7 @@ IDLE_PAUSE = 0.05
 # A transfer of this size takes its time from the link, not from latency.
 BULK_BYTES = 1 << 17
 # The kernel's socket buffers keep a link busy for this many bytes without us.
-_BUFFERED_BYTES = 1 << 19
+_BUFFERED_BYTES = 1 << 18
 _LONGEST_PATIENCE = 0.02
 _REMEMBERED_BURSTS = 16
 # In transfers. Where rounds follow each other without a gap, a burst would never end.
@@ -27,6 +27,8 @@ class Pace:
     def __init__(self) -> None:
         self._rates: deque[float] = deque(maxlen=_REMEMBERED_BURSTS)
         self._bursts = 0
+        # Bulk transfers under way, and of those the receives.
+        self.in_flight = 0
         self._expected = 0
         self._posted_at = 0.0
         # The clock starts at a burst's first arrival, so that a late peer is no slow link.
@@ -35,9 +37,13 @@ class Pace:
 
     def posted(self, now: float, receiving: bool) -> None:
         self._posted_at = now
+        self.in_flight += 1
         self._expected += receiving
 
-    def received(self, now: float, nbytes: int) -> None:
+    def ended(self, now: float, nbytes: int, receiving: bool) -> None:
+        self.in_flight -= 1
+        if not receiving:
+            return
         self._expected -= 1
         if self._first_at is None:
             self._first_at = now

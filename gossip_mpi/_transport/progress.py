@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from gossip_mpi._transport.channel import Channel, Route, Task, Transfer
@@ -27,6 +26,11 @@ def _bytes_of(memory: Any) -> MPI.buffer:
     return MPI.buffer(memory)
 
 
+def _dropped(owner: Transfer | Task) -> bool:
+    """A closed channel still starts its sends."""
+    return bool(owner.channel.closed) and not (isinstance(owner, Transfer) and owner.route.sending)
+
+
 class Progress:
     def __init__(self, comm: MPI.Intracomm, local_ranks: list[int]) -> None:
         self.lock = threading.RLock()
@@ -36,7 +40,6 @@ class Progress:
         self.messages_sent = 0
         self.meters: list[Meter] = []
         self.survives = False
-        self._pace = Pace()
         self._arithmetic: deque[tuple[Task, Callable[[], object]]] = deque()
         self._requests: list[MPI.Request] = []
         self.move_to(comm, local_ranks)
@@ -49,19 +52,24 @@ class Progress:
         abandoned, self._requests, self.tasks = self._requests, [], {}
         self._owners: list[Transfer] = []
         self._gated: list[Transfer] = []
+        self._gates: list[Transfer | Task] = []
+        self._pace = Pace()
         return abandoned
 
-    @contextlib.contextmanager
-    def guard(self) -> Iterator[None]:
+    def guard(self) -> Progress:
         """Goes around calls into MPI. In a job that survives, it notes their failure."""
-        try:
-            yield
-        except MPI.Exception as error:
-            if not self.survives:
-                raise
-            if not self.fault:
-                self.fault = error.with_traceback(None)
-                self._comm.Revoke()
+        return self
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
+        if not (kind and self.survives and isinstance(error, MPI.Exception)):
+            return False
+        if not self.fault:
+            self.fault = error.with_traceback(None)
+            self._comm.Revoke()
+        return True
 
     @property
     def idle(self) -> bool:
@@ -73,41 +81,40 @@ class Progress:
     def patience(self, now: float) -> float:
         """How long what is in flight can do without a poll."""
         with self.lock:
-            urgent = self._arithmetic or any(transfer.gate for transfer in self._gated)
-            urgent = urgent or any(not queue[0].transfers for queue in self.tasks.values())
-            bulk = any(transfer.bulk_bytes for transfer in self._owners)
-            return self._pace.patience(now) if bulk and not urgent else 0.0
+            bulk = self._pace.in_flight and not (self._on_device() or self._arithmetic)
+            return self._pace.patience(now) if bulk else 0.0
 
     def add(self, transfer: Transfer) -> None:
         self._gated.append(transfer)
+        if transfer.gate:
+            self._gates.append(transfer)
         self._release()
-        self.has_work.set()
+        self._wake()
 
     def add_task(self, task: Task) -> None:
         with self.lock:
             self.tasks.setdefault(task.tag, deque()).append(task)
+            if task.gate:
+                self._gates.append(task)
             self._advance(task.tag)
-        self.has_work.set()
+        self._wake()
 
     def poll(self) -> bool:
         """Moves everything that can move, and says whether anything did."""
         with self.lock:
-            moved, now, quiet = False, time.monotonic(), 0
+            now, moved = time.monotonic(), False
+            if self._on_device():
+                self._move_on()
             # A call into MPI may take in only one message, and that may be none of ours.
-            while quiet < 2 and not self.fault:
-                if self._gated:
-                    self._release()
-                began = time.monotonic()
-                finished = self.test(self._requests)
-                moved |= bool(finished) or time.monotonic() - began > _BUSY_SECONDS
-                quiet = 0 if finished else quiet + 1
+            while not self.fault and (
+                finished := self.test(self._requests) or self.test(self._requests)
+            ):
                 for index in sorted(finished, reverse=True):
                     del self._requests[index]
                     self._end(self._owners.pop(index), now)
-                for tag, queue in list(self.tasks.items()):
-                    if finished or queue[0].gate:
-                        self._advance(tag)
-            return moved
+                self._move_on()
+                moved = True
+            return moved or time.monotonic() - now > _BUSY_SECONDS
 
     def compute(self) -> bool:
         """Does one piece of the tasks' arithmetic, if there is any. Other threads go on polling."""
@@ -117,8 +124,11 @@ class Progress:
             return False
         try:
             work()
-        except Exception as error:
+        except BaseException as error:
+            # A half-made result must not go on to the other ranks.
             task.error = error
+            if not isinstance(error, Exception):
+                raise
         finally:
             with self.lock:
                 task.computing = False
@@ -155,6 +165,22 @@ class Progress:
         self._gated = [t for t in self._gated if t.channel is not channel or t.route.sending]
         return [t for t in pending if t.route.sending]
 
+    def _wake(self) -> None:
+        if not self.has_work.is_set():
+            self.has_work.set()
+
+    def _on_device(self) -> bool:
+        """Whether anything waits behind a gate, which only polling can find open."""
+        if self._gates:
+            self._gates = [owner for owner in self._gates if owner.gate and not _dropped(owner)]
+        return bool(self._gates)
+
+    def _move_on(self) -> None:
+        if self._gated:
+            self._release()
+        for tag in list(self.tasks):
+            self._advance(tag)
+
     def _release(self) -> None:
         # A transfer may not overtake one on its route, or the peer would match the wrong one.
         held: set[Route] = set()
@@ -176,8 +202,8 @@ class Progress:
             transfer.done_at, transfer.done, transfer.memory = time.monotonic(), True, None
             for meter in self.meters:
                 meter.finished(transfer, transfer.done_at)
-            if transfer.bulk_bytes and not transfer.route.sending:
-                self._pace.received(now, transfer.bulk_bytes)
+            if transfer.bulk_bytes:
+                self._pace.ended(now, transfer.bulk_bytes, not transfer.route.sending)
 
     def _start(self, transfer: Transfer) -> None:
         peer, tag, sending = transfer.route
@@ -215,7 +241,9 @@ class Progress:
                 continue
             except StopIteration as end:
                 task.result = end.value
-            except Exception as error:  # Raised in the thread that waits for the task.
+            except BaseException as error:  # Raised in the thread that waits for the task.
+                if not isinstance(error, Exception) and error is not task.error:
+                    raise
                 task.error = error
             task.done = True
             queue.popleft()

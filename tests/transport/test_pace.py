@@ -9,7 +9,7 @@ def burst(pace, start, seconds_each, late=0.0):
     for _ in range(4):
         pace.posted(start, receiving=True)
     for part in range(4):
-        pace.received(start + late + (part + 1) * seconds_each, MEGABYTE)
+        pace.ended(start + late + (part + 1) * seconds_each, MEGABYTE, receiving=True)
 
 
 @pytest.mark.parametrize("late", [0.0, 5.0])
