@@ -5,6 +5,7 @@ It writes a table, JSON and a plot. Run it as it is, or under mpiexec or srun on
 
 import argparse
 import itertools
+import random
 import statistics
 import time
 
@@ -48,8 +49,10 @@ def compare(model, mbit, batch, arguments):
     ]
     chosen = {name: fastest(CONTENDERS[name], workload, inputs, arguments.steps) for name in names}
     times = {name: [] for name in names}
-    for _ in range(arguments.rounds):
+    for turn in range(arguments.rounds):
         for name, (trainer, _) in chosen.items():
+            # The same ranks are slow in the same steps for each contender.
+            random.seed(turn)
             times[name].append(measure(trainer, inputs, arguments.steps))
     nbytes = sum(param.nbytes for param in workload.model().parameters())
     setting = {"model": model, "model_bytes": nbytes, "mbit": mbit, "batch": batch}
@@ -65,6 +68,7 @@ def fastest(contender, workload, inputs, steps):
     best = None
     for settings in contender.settings:
         torch.manual_seed(0)
+        random.seed(0)
         trainer = contender.build(workload.model().to(gm.device()), workload, **settings)
         # Some rebuild their buckets after the first steps, so a trial comes after a warm-up.
         trial = max(2, steps // 2) if len(contender.settings) > 1 else 1

@@ -6,6 +6,7 @@ The mode belongs to a whole job, so two jobs take short turns, and each sleeps d
 import argparse
 import contextlib
 import itertools
+import random
 import socket
 import statistics
 import subprocess
@@ -83,6 +84,7 @@ def accept(server, job):
 
 def take_turns(arguments):
     gm.init()
+    random.seed(0)
     torch.set_flush_denormal(True)
     workload = WORKLOADS[arguments.model]
     inputs = workload.inputs(arguments.batch).to(gm.device())

@@ -85,10 +85,9 @@ class Straggler(nn.Linear):
 
     def __init__(self):
         super().__init__(256, 256)
-        self.draws = random.Random(0)
 
     def forward(self, x):
-        slow = self.draws.randrange(gm.size()) == gm.rank()
+        slow = random.randrange(gm.size()) == gm.rank()
         time.sleep(len(x) / 1000 * (3 if slow else 1))
         return super().forward(x)
 

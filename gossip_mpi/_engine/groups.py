@@ -1,8 +1,8 @@
 """Averages exactly inside a block of ranks, and gossips between blocks.
 
-Each member reduces one shard of a bucket, swaps that with the ranks that have its place in the
-neighboring blocks, and shares the result, so a byte leaves a block once. With a single block this
-is the all-reduce. Members on one host read and write each other's memory.
+A bucket has an *owner* in each block, which takes the block's mean, swaps that with the owners in
+the neighboring blocks, and shares the result. So a byte leaves a block once. With a single block
+this is the all-reduce. Members on one host read and write each other's memory.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from gossip_mpi._engine.codecs import Wire
 from gossip_mpi._engine.layout import Bucket, Layout
 from gossip_mpi._engine.mixer import NOTE, Closing, Inputs, Pending, RankMixer, Round
 from gossip_mpi._ops import collectives
-from gossip_mpi._transport.channel import Link, Steps, Task
+from gossip_mpi._transport.channel import Link, Steps, Task, Transfer
 from gossip_mpi._transport.staging import Buffer
 from gossip_mpi.topology import Topology
 
@@ -45,7 +45,7 @@ class GroupMixer(RankMixer):
             size // dtype.itemsize * wider.itemsize
             for size, dtype, wider in zip(self.sizes, self.dtypes, self.results_dtypes, strict=True)
         ]
-        # In shared memory there is one result for each bucket, and members take turns holding them.
+        # In shared memory there is one result for each bucket, and its owner holds it.
         held = [max(sizes[first : first + count]) for first in range(0, len(sizes), count)]
         memories = self.share(self.sizes + held) if share else {}
         self.near = memories if all(peer in memories for peer in self.members) else {}
@@ -66,8 +66,17 @@ class GroupMixer(RankMixer):
     def begin(self, number: int) -> Round:
         return _Round(self, number)
 
+    def shards(self, bucket: Bucket, data: Tensor, dtype: torch.dtype) -> dict[int, Tensor]:
+        """A buffer's part for each owner of the bucket."""
+        if self.near or self.between.size > 1:
+            return {self.members[bucket.index % len(self.members)]: data.view(dtype)}
+        # An all-reduce over the network cuts it between all, so that all links carry as much.
+        return dict(
+            zip(self.members, data.view(dtype).tensor_split(len(self.members)), strict=True)
+        )
+
     def spare(self, bucket: Bucket, name: object, like: Tensor, dtype: torch.dtype) -> Tensor:
-        """A shard-long buffer that is kept from round to round."""
+        """An owner's buffer that is kept from round to round."""
         if (bucket, name) not in self._spares:
             # Another thread may be the next to write it.
             with torch.inference_mode(False):
@@ -150,37 +159,44 @@ class _Round(Round):
         mixer, link = self._mixer, Link(self._mixer.channel, bucket.index)
         rank, wire = mixer.world.rank, mixer.dtypes[bucket.index]
 
-        def shards(data: Tensor, dtype: torch.dtype) -> dict[int, Tensor]:
-            parts = data.view(dtype).tensor_split(len(mixer.members))
-            return dict(zip(mixer.members, parts, strict=True))
+        own = mixer.shards(bucket, mixer.outboxes[bucket.index].wire, wire)
+        results = mixer.shards(
+            bucket, mixer.results[bucket.index].wire, mixer.results_dtypes[bucket.index]
+        )
+        owners = [peer for peer in mixer.others if peer in results]
 
-        def swap(give: dict[int, Tensor], take: dict[int, Tensor]) -> Steps:
+        def swap(give: dict[int, Tensor], take: dict[int, Tensor]) -> list[Transfer]:
             # In shared memory, an empty message says that the numbers are in place.
-            yield [
-                link.receive(bytearray() if mixer.near else take[p], p) for p in mixer.others
-            ] + [link.send(b"" if mixer.near else give[p], p) for p in mixer.others]
+            return [link.receive(bytearray() if mixer.near else t, p) for p, t in take.items()] + [
+                link.send(b"" if mixer.near else t, p) for p, t in give.items()
+            ]
 
-        results = shards(mixer.results[bucket.index].wire, mixer.results_dtypes[bucket.index])
+        offers = {peer: own[peer] for peer in owners if reduce}
+        answers = {peer: results[peer] for peer in owners}
+        if rank not in results:
+            yield swap(offers, answers)
+            return
         result = results[rank]
         spare = functools.partial(mixer.spare, bucket, like=result)
         mean = spare("mean", dtype=result.dtype) if mixer.between.size > 1 else result
         if reduce:
-            own = shards(mixer.outboxes[bucket.index].wire, wire)
             parts = {
-                peer: shards(mixer.near[peer][bucket.index].wire, wire)[rank]
+                peer: mixer.near[peer][bucket.index].wire.view(wire)
                 if mixer.near
                 else spare(peer, dtype=wire)
                 for peer in mixer.others
             }
-            parts = dict(sorted({**parts, rank: own[rank]}.items()))
-            yield from swap(own, parts)
-            yield lambda: collectives.reduce([*parts.values()], "mean", mean, len(parts))
+            yield swap(offers, parts)
+            terms = [parts.get(peer, own[rank]) for peer in mixer.members]
+            yield lambda: collectives.reduce(terms, "mean", mean, len(terms))
         if mean is not result:
-            sent = mean if mean.dtype == wire else spare("sent", dtype=wire).copy_(mean)
+            sent = mean if mean.dtype == wire else spare("sent", dtype=wire)
+            if sent is not mean:
+                yield lambda: sent.copy_(mean)
             inbox = {peer: spare(("from", i), dtype=wire) for i, peer in enumerate(self._sources)}
             asked = {peer: inbox[peer] for peer in sources}
             yield from collectives.swap(link, sent, self._destinations if reduce else (), asked)
             theirs = [(weight, inbox[peer]) for peer, weight in self._sources.items()]
             scratch = spare("scratch", dtype=result.dtype) if theirs[1:] else result
             yield lambda: collectives.pull(sent, theirs, result, scratch).add_(mean)
-        yield from swap(dict.fromkeys(mixer.others, result), results)
+        yield swap(dict.fromkeys(mixer.others, result), answers)
