@@ -50,7 +50,7 @@ class Exchange:
     def send_early(self, bucket: Bucket, writer: Writer) -> bool:
         """Sends a provisional bucket, unless that would mean waiting."""
         assert self.round
-        if not all(item.done for item in self.round.busy(bucket)):
+        if not self.mixer.are_done(self.round.busy(bucket)):
             return False
         with span("send"):
             self._write(bucket, writer)

@@ -89,10 +89,6 @@ class Pass:
             nodes, results = tuple(frame.nodes), tuple(frame.results)
             self._program = native.Program(bucket.dtype, tuple(dtypes), nodes, results)
 
-    @property
-    def fused(self) -> bool:
-        return self._program is not None
-
     def run(self, bucket: Bucket, pieces: list[Piece], columns: Columns, flags: Flags) -> None:
         if self._program:
             pieces = self._run_fused(self._program, pieces, columns, flags)

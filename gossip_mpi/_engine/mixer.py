@@ -104,6 +104,9 @@ class Mixer(ABC):
     def wait(self, items: Pending) -> None:  # noqa: B027
         pass
 
+    def are_done(self, items: Pending) -> bool:
+        return all(item.done for item in items)
+
     def fail(self, reason: str) -> None:  # noqa: B027
         """Ends all rounds. Ranks that wait for this one raise with `reason`."""
 
@@ -130,6 +133,9 @@ class RankMixer(Mixer):
         with UNOBSERVED if all(item.done for item in items) else span("wait"):
             self.world.wait(items, self.activity)
         self.channel.check()
+
+    def are_done(self, items: Pending) -> bool:
+        return super().are_done(items) or (self.world.poll() and super().are_done(items))
 
     def fail(self, reason: str) -> None:
         self.channel.close(reason)

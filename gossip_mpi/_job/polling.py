@@ -94,7 +94,7 @@ class Poller:
         progress, last_moved = place.progress, time.monotonic()
         while not place.left:
             # A rank that waits polls by itself.
-            if place.waiting:
+            if place.waiting and progress.needs_polls:
                 time.sleep(max(2 * progress.patience(time.monotonic()), pace.LONGEST_PAUSE))
                 continue
             if progress.has_work.is_set():
@@ -102,7 +102,7 @@ class Poller:
             moved, now = self.poll(), time.monotonic()
             last_moved = now if moved else last_moved
             patience = progress.patience(now)
-            pause = pace.IDLE_PAUSE if progress.idle else pace.pause(now - last_moved)
+            pause = pace.pause(now - last_moved) if progress.needs_polls else pace.IDLE_PAUSE
             if pause > max(patience, pace.LONGEST_PAUSE):
                 if progress.has_work.wait(pause):
                     last_moved = time.monotonic()

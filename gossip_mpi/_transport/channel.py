@@ -46,6 +46,8 @@ class Transfer:
     requests: list[MPI.Request] = field(default_factory=list)
     # Its size if it is large and crosses the network, or else 0.
     bulk_bytes: int = 0
+    # Whether it moves only while MPI is called.
+    needs_polls: bool = False
     done: bool = False
     done_at: float = 0.0
 

@@ -16,6 +16,8 @@ from gossip_mpi._transport.pace import BULK_BYTES, Pace
 THREAD_NAME = "gossip-mpi"
 # Counts are C ints before MPI 4, so longer messages travel in parts.
 PART_BYTES = 1 << 30
+# Any MPI hands over a message of this size in the call that sends it.
+_EAGER_BYTES = 1 << 10
 # A call into MPI that takes longer than this was moving bytes.
 _BUSY_SECONDS = 100e-6
 
@@ -52,6 +54,7 @@ class Progress:
         abandoned, self._requests, self.tasks = self._requests, [], {}
         self._owners: list[Transfer] = []
         self._gated: list[Transfer] = []
+        self._needing_polls = 0
         self._gates: list[Transfer | Task] = []
         self._pace = Pace()
         return abandoned
@@ -74,6 +77,10 @@ class Progress:
     @property
     def idle(self) -> bool:
         return not (self._requests or self._gated or self.tasks)
+
+    @property
+    def needs_polls(self) -> bool:
+        return bool(self._needing_polls or self._gated or self.tasks)
 
     def in_flight(self) -> list[Transfer]:
         return list(dict.fromkeys(self._owners + self._gated))
@@ -166,7 +173,7 @@ class Progress:
         return [t for t in pending if t.route.sending]
 
     def _wake(self) -> None:
-        if not self.has_work.is_set():
+        if self.needs_polls and not self.has_work.is_set():
             self.has_work.set()
 
     def _on_device(self) -> bool:
@@ -200,6 +207,7 @@ class Progress:
     def _end(self, transfer: Transfer, now: float) -> None:
         if not any(transfer.requests):
             transfer.done_at, transfer.done, transfer.memory = time.monotonic(), True, None
+            self._needing_polls -= transfer.needs_polls
             for meter in self.meters:
                 meter.finished(transfer, transfer.done_at)
             if transfer.bulk_bytes:
@@ -208,7 +216,11 @@ class Progress:
     def _start(self, transfer: Transfer) -> None:
         peer, tag, sending = transfer.route
         data = _bytes_of(transfer.memory)
-        if len(data) >= BULK_BYTES and peer not in self._local_ranks:
+        remote = peer not in self._local_ranks
+        # A send to another host may have to open a connection first.
+        transfer.needs_polls = len(data) > _EAGER_BYTES or (sending and remote)
+        self._needing_polls += transfer.needs_polls
+        if len(data) >= BULK_BYTES and remote:
             transfer.bulk_bytes = len(data)
             self._pace.posted(time.monotonic(), not sending)
         for meter in self.meters:
