@@ -125,6 +125,8 @@ CONTENDERS = {
     "decentlam-hosts": Contender(partial(by_hosts, decentlam), needs_sgd=True),
     "then-combine": Contender(partial(wrapped, gm.optim.AdaptThenCombine)),
     "with-combine": Contender(with_combine),
+    # On the very graph that Decent-DP uses.
+    "with-combine-pairs": Contender(partial(with_combine, topology="one-peer-hypercube")),
     "with-combine-hosts": Contender(partial(by_hosts, with_combine)),
     "with-combine-16": Contender(partial(with_combine, **HALF)),
 }
