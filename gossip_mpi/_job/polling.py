@@ -46,6 +46,8 @@ class Poller:
         place = self._place
         began = last_moved = time.monotonic()
         probe_at, warn_at, deadline = _FIRST_PROBE_SECONDS, WARN_SECONDS, place.timeout
+        # With a bulk transfer among them, the wait goes at the pace of the link.
+        bulk = any(isinstance(item, Transfer) and item.bulk_bytes for item in items)
         while True:
             moved = self.poll()
             if all(item.done for item in items) or any(item.channel.closed for item in items):
@@ -82,8 +84,8 @@ class Poller:
             if moved:
                 last_moved = now
             with place.progress.lock:
-                bulk = any(transfer.bulk_bytes for transfer in place.blocking(items))
-                patience = place.progress.patience(now) if bulk else 0
+                bulk = bulk or any(transfer.bulk_bytes for transfer in place.blocking(items))
+            patience = place.progress.patience(now) if bulk else 0
             if patience > pace.LONGEST_PAUSE / 2 or now - last_moved > _SPIN_SECONDS:
                 # MPI's own waits spin, which starves compute where ranks outnumber cores.
                 time.sleep(max(patience, pace.pause(now - last_moved)))
