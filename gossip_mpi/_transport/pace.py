@@ -9,7 +9,7 @@ IDLE_PAUSE = 0.05
 # A transfer of this size takes its time from the link, not from latency.
 BULK_BYTES = 1 << 17
 # The kernel's socket buffers keep a link busy for this many bytes without us.
-_BUFFERED_BYTES = 1 << 18
+_BUFFERED_BYTES = 3 << 17
 _LONGEST_PATIENCE = 0.02
 _REMEMBERED_BURSTS = 16
 # In transfers. Where rounds follow each other without a gap, a burst would never end.
@@ -36,7 +36,9 @@ class Pace:
         self._bytes = 0
 
     def posted(self, now: float, receiving: bool) -> None:
-        self._posted_at = now
+        # One that queues behind another in its direction has time for its handshake.
+        if not (self._expected if receiving else self.in_flight - self._expected):
+            self._posted_at = now
         self.in_flight += 1
         self._expected += receiving
 
