@@ -144,3 +144,16 @@ def test_it_does_not_start_mpi():
         "from mpi4py import MPI; print('started', MPI.Is_initialized())"
     )
     assert "started False" in run([sys.executable, "-c", source]).stdout
+
+
+@pytest.mark.parametrize("name", ["DmSGD", "PmSGD", "AdaptThenCombine"])
+def test_only_the_agent_whose_gradient_is_not_finite_is_skipped(name):
+    def after(second_batch):
+        def make(model):
+            return ours(name, model.parameters(), "ring", nonfinite="skip")
+
+        simulation = gm.simulate(Net(), make, size=3)
+        simulation.step(lambda m, factor: m.scale * factor, [1, second_batch, 1])
+        return [simulation.agent(rank).scale.item() for rank in range(3)]
+
+    assert after(torch.inf) == after(None) and max(after(None)) < 1

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
@@ -12,14 +11,14 @@ import torch
 from torch import Tensor
 
 from gossip_mpi._engine.codecs import Wire
-from gossip_mpi._engine.dense import DenseMixer, StackMixer, Table
+from gossip_mpi._engine.dense import DenseMixer, Table
 from gossip_mpi._engine.layout import Layout
 from gossip_mpi._engine.mixer import Mixer
 from gossip_mpi._ops.collectives import wide
 from gossip_mpi._simulation.agents import Agents, Gradients
+from gossip_mpi._simulation.cohort import Cohort, like
 from gossip_mpi.errors import GossipError
 from gossip_mpi.optim._optimizer import GossipOptimizer
-from gossip_mpi.optim._rule import Rule
 from gossip_mpi.optim._stepper import Stepper
 from gossip_mpi.optim._team import Team, simulated
 from gossip_mpi.topology import Topology
@@ -42,69 +41,6 @@ class _Seat(Team):
         if self.rank == 0:
             self._shared[Table] = Table(layout, wire, topology, self.size)
         return DenseMixer(layout, wire, self._shared[Table], self.rank)
-
-
-class _Everyone(Team):
-    needs_whole = True
-
-    def __init__(self, size: int) -> None:
-        # Not 0, which has given the warnings already.
-        self.rank, self.size = size - 1, size
-
-    def mean(self, params: Sequence[Tensor], like: Sequence[Tensor], what: str) -> None:
-        for stack in like:
-            stack[:] = stack.mean(0)
-
-    def mixer(
-        self, layout: Layout, wire: Wire, topology: Topology | None, *, share: bool, delayed: bool
-    ) -> Mixer:
-        return StackMixer(layout, wire, topology, self.size)
-
-
-class _Cohort:
-    """Steps all agents as one, whose parameters are their stacks. That is far less Python."""
-
-    def __init__(self, first: Stepper, agents: Agents) -> None:
-        self._first = first
-        self.stacks = {param: stack.detach() for param, stack in agents.stacks.items()}
-        self._optimizer = SimpleNamespace(param_groups=self._groups(), state=defaultdict(dict))
-        self.stepper = _like(first, _Everyone(agents.size), self._optimizer)
-        self.stepper.agent.memory = first.agent.memory
-
-    @staticmethod
-    def suits(stepper: Stepper) -> bool:
-        """Whether the algorithm treats each number of each agent alike."""
-        hooks = "step_values", "whole_gradient", "after_step"
-        own = any(getattr(type(stepper.rule), name) is not getattr(Rule, name) for name in hooks)
-        return stepper.agent.size > 1 and stepper.wire.plain and not (own or stepper.inner)
-
-    def each(self, gradients: Gradients) -> Iterator[Stepper]:
-        self._first.read_settings()
-        self._optimizer.param_groups = self._groups()
-        for param, stack in self.stacks.items():
-            stack.grad = None
-            if param in gradients and gradients[param].used[0]:
-                stack.grad = gradients[param].values
-        yield self.stepper
-        self._first.agent.step = self.stepper.agent.step
-
-    def hand_over(self, stepper: Stepper) -> None:
-        """Gives one agent's own stepper its rows of the state."""
-        agent, ours, rank = stepper.agent, self.stepper, stepper.agent.rank
-        agent.step, agent.memory = ours.agent.step, copy.deepcopy(ours.agent.memory)
-        for param, stack in self.stacks.items():
-            agent.state[param] = {
-                name: rows[rank] for name, rows in ours.agent.state[stack].items()
-            }
-            if ours.references and stepper.references is not None and stack in ours.references:
-                stepper.references[param] = ours.references[stack][rank]
-
-    def _groups(self) -> list[dict[str, Any]]:
-        return [
-            group
-            | {"params": [self.stacks[p].requires_grad_(p.requires_grad) for p in group["params"]]}
-            for group in self._first.agent.param_groups
-        ]
 
 
 class Seats:
@@ -134,7 +70,7 @@ class Seats:
         # A wrapped optimizer cannot be copied in general, so each agent builds its own.
         self._wrappers = [build(team) for team in teams[1:]] if first.inner else []
         self._steppers = [first, *(wrapper._stepper for wrapper in self._wrappers)]
-        self._cohort = _Cohort(first, agents) if _Cohort.suits(first) else None
+        self._cohort = Cohort(first, agents) if Cohort.suits(first) else None
         self._seen = [dict(group) for group in self.optimizer.param_groups]
 
     def step(self, gradients: Gradients) -> None:
@@ -164,7 +100,7 @@ class Seats:
         first = self._steppers[0]
         for team in self._teams[len(self._steppers) :]:
             own = SimpleNamespace(param_groups=first.agent.param_groups, state=defaultdict(dict))
-            self._steppers.append(_like(first, team, own))
+            self._steppers.append(like(first, team, own))
         for stepper in self._steppers:
             if self._cohort:
                 self._cohort.hand_over(stepper)
@@ -183,15 +119,19 @@ class Seats:
             yield stepper
 
     def _screen(self, gradients: Gradients) -> None:
-        """On real ranks too, such an error leaves all agents as they were."""
+        """Makes an agent whose gradient is not finite idle, or raises before anything changes."""
         first = self._steppers[0]
-        for values, _ in gradients.values() if first.options.nonfinite == "raise" else ():
+        for values, _ in gradients.values():
             broken = ~values[..., None].flatten(1).sum(1, dtype=wide(values.dtype)).isfinite()
-            if broken.any():
+            if not broken.any():
+                continue
+            if first.options.nonfinite == "raise":
                 raise GossipError(
                     f"agent {int(broken.nonzero()[0])} has a gradient that is not finite in step "
                     f"{first.agent.step}. Lower the rate, or pass nonfinite='skip'."
                 )
+            for _, used in gradients.values():
+                used[broken] = False
 
     def _pass_on_edits(self) -> None:
         for index, group in enumerate(self.optimizer.param_groups):
@@ -202,10 +142,3 @@ class Seats:
                 if index == len(wrapper.param_groups):
                     wrapper.add_param_group(dict(group))
                 wrapper.param_groups[index].update(edits)
-
-
-def _like(first: Stepper, team: Team, optimizer: SimpleNamespace) -> Stepper:
-    parts = first.rule, first.schedule, first.options, first.topology
-    stepper = Stepper(first.agent.name, *parts, team, optimizer)
-    stepper.start([])
-    return stepper

@@ -1,0 +1,90 @@
+"""Steps all agents as one, whose parameters are their stacks. That is far less Python."""
+
+from __future__ import annotations
+
+import copy
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+from torch import Tensor
+
+from gossip_mpi._engine.codecs import Wire
+from gossip_mpi._engine.dense import StackMixer
+from gossip_mpi._engine.layout import Layout
+from gossip_mpi._engine.mixer import Mixer
+from gossip_mpi._simulation.agents import Agents, Gradients
+from gossip_mpi.optim._rule import Rule
+from gossip_mpi.optim._stepper import Stepper
+from gossip_mpi.optim._team import Team
+from gossip_mpi.topology import Topology
+
+
+class _Everyone(Team):
+    needs_whole = True
+
+    def __init__(self, size: int) -> None:
+        # Not 0, which has given the warnings already.
+        self.rank, self.size = size - 1, size
+
+    def mean(self, params: Sequence[Tensor], like: Sequence[Tensor], what: str) -> None:
+        for stack in like:
+            stack[:] = stack.mean(0)
+
+    def mixer(
+        self, layout: Layout, wire: Wire, topology: Topology | None, *, share: bool, delayed: bool
+    ) -> Mixer:
+        return StackMixer(layout, wire, topology, self.size)
+
+
+class Cohort:
+    def __init__(self, first: Stepper, agents: Agents) -> None:
+        self._first = first
+        self.stacks = {param: stack.detach() for param, stack in agents.stacks.items()}
+        self._optimizer = SimpleNamespace(param_groups=self._groups(), state=defaultdict(dict))
+        self.stepper = like(first, _Everyone(agents.size), self._optimizer)
+        self.stepper.agent.memory = first.agent.memory
+
+    @staticmethod
+    def suits(stepper: Stepper) -> bool:
+        """Whether the algorithm treats each number of each agent alike."""
+        hooks = "step_values", "whole_gradient", "after_step"
+        own = any(getattr(type(stepper.rule), name) is not getattr(Rule, name) for name in hooks)
+        return stepper.agent.size > 1 and stepper.wire.plain and not (own or stepper.inner)
+
+    def each(self, gradients: Gradients) -> Iterator[Stepper]:
+        self._first.read_settings()
+        self._optimizer.param_groups = self._groups()
+        for param, stack in self.stacks.items():
+            stack.grad = None
+            if param in gradients and gradients[param].used[0]:
+                stack.grad = gradients[param].values
+        yield self.stepper
+        self._first.agent.step = self.stepper.agent.step
+
+    def hand_over(self, stepper: Stepper) -> None:
+        """Gives one agent's own stepper its rows of the state."""
+        agent, ours, rank = stepper.agent, self.stepper, stepper.agent.rank
+        agent.step, agent.memory = ours.agent.step, copy.deepcopy(ours.agent.memory)
+        for param, stack in self.stacks.items():
+            agent.state[param] = {
+                name: rows[rank] for name, rows in ours.agent.state[stack].items()
+            }
+            if ours.references and stepper.references is not None and stack in ours.references:
+                stepper.references[param] = ours.references[stack][rank]
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [
+            group
+            | {"params": [self.stacks[p].requires_grad_(p.requires_grad) for p in group["params"]]}
+            for group in self._first.agent.param_groups
+        ]
+
+
+def like(first: Stepper, team: Team, optimizer: SimpleNamespace) -> Stepper:
+    """A stepper that is built as the first one was, for other groups or another state."""
+    parts = first.rule, first.schedule, first.options, first.topology
+    stepper = Stepper(first.agent.name, *parts, team, optimizer)
+    stepper.start([])
+    return stepper
