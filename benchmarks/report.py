@@ -59,11 +59,15 @@ def table(head, rows):
 def write(stem, lines, results, figure=None):
     text = "\n".join([", ".join(f"{k}: {v}" for k, v in results["run"].items()), "", *lines])
     print(text)
-    stem.parent.mkdir(parents=True, exist_ok=True)
+    save(stem, results)
     stem.with_name(f"{stem.name}.md").write_text(text + "\n")
-    stem.with_name(f"{stem.name}.json").write_text(json.dumps(results, indent=1) + "\n")
     if figure:
         figure.savefig(stem.with_name(f"{stem.name}.png"), dpi=80)
+
+
+def save(stem, results):
+    stem.parent.mkdir(parents=True, exist_ok=True)
+    stem.with_name(f"{stem.name}.json").write_text(json.dumps(results, indent=1) + "\n")
 
 
 def _figure(width, height):

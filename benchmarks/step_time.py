@@ -36,6 +36,9 @@ def main():
     rows = []
     for setting in itertools.product(arguments.model, arguments.mbit or [None], arguments.batch):
         rows += compare(*setting, arguments)
+        if gm.rank() == 0:
+            # A sweep takes minutes, and one that is stopped keeps what it has.
+            report.save(arguments.out, {"run": testbed.describe(), "rows": rows})
     if gm.rank() == 0:
         report.step_times(rows, testbed.describe(), arguments.out)
 
