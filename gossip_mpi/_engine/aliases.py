@@ -11,20 +11,24 @@ from torch import Tensor
 def find(params: Sequence[Tensor], name: Callable[[Tensor], str]) -> dict[Tensor, Tensor]:
     """Maps each parameter that covers exactly the memory of an earlier one to that one."""
     aliases: dict[Tensor, Tensor] = {}
-    reaching: list[Tensor] = []
-    for param in sorted(filter(Tensor.numel, params), key=Tensor.data_ptr):
-        reaching = [other for other in reaching if _end(other) > param.data_ptr()]
-        for other in reaching:
-            if other.device != param.device or not (shared := _shared_bytes(other, param)):
+    for run in _runs(params):
+        # Columns of one matrix lie between each other and share nothing, so mark who has what.
+        start, unit = run[0].data_ptr(), min(param.itemsize for param in run)
+        owners = torch.full([(max(map(_end, run)) - start) // unit], -1, dtype=torch.int32)
+        for place, param in enumerate(run):
+            width, offset = param.itemsize // unit, (param.data_ptr() - start) // unit
+            strides = [step * width for step in param.stride()]
+            own = owners.as_strided((*param.shape, width), (*strides, 1), offset)
+            if (owner := int(own.max())) < 0:
+                own.fill_(place)
                 continue
-            if not (shared == param.nbytes == other.nbytes and param.dtype == other.dtype):
+            first = aliases[param] = run[owner]
+            if (own.min(), param.numel(), param.dtype) != (owner, first.numel(), first.dtype):
                 raise ValueError(
-                    f"{name(other)} and {name(param)} share a part of their memory, which would be "
+                    f"{name(first)} and {name(param)} share a part of their memory, which would be "
                     "mixed twice. Keep one of them as the parameter, and take the other as a view "
                     "of it in forward()."
                 )
-            aliases[param] = other
-        reaching += [] if param in aliases else [param]
     return aliases
 
 
@@ -40,14 +44,13 @@ def _end(tensor: Tensor) -> int:
     return tensor.data_ptr() + (last + 1) * tensor.itemsize
 
 
-def _shared_bytes(first: Tensor, second: Tensor) -> int:
-    """Columns of one matrix lie between each other, and still share nothing."""
-    marks = torch.zeros(max(_end(first), _end(second)) - first.data_ptr(), dtype=torch.bool)
-
-    def view(tensor: Tensor) -> Tensor:
-        strides = [step * tensor.itemsize for step in tensor.stride()]
-        offset = tensor.data_ptr() - first.data_ptr()
-        return marks.as_strided((*tensor.shape, tensor.itemsize), (*strides, 1), offset)
-
-    view(first).fill_(True)
-    return int(view(second).count_nonzero())
+def _runs(params: Sequence[Tensor]) -> list[list[Tensor]]:
+    """The sets of parameters whose ranges of addresses reach into each other."""
+    runs: list[list[Tensor]] = []
+    reach = "", 0
+    for param in sorted(filter(Tensor.numel, params), key=lambda p: (str(p.device), p.data_ptr())):
+        if (str(param.device), param.data_ptr()) >= reach:
+            runs.append([])
+        runs[-1].append(param)
+        reach = max(reach, (str(param.device), _end(param)))
+    return [run for run in runs if run[1:]]

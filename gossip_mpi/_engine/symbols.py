@@ -91,6 +91,13 @@ def _clamp(a: Any, min: Any = None, max: Any = None) -> Symbol:
     return raised if max is None else raised.minimum(max)
 
 
+def _lerp(a: Symbol, b: Any, weight: float) -> Symbol:
+    # From the nearer end, as in torch, so that a weight of 1 gives b exactly.
+    apply = a.recording.apply
+    base, share = (a, weight) if abs(weight) < 0.5 else (b, apply("sub", weight, 1))
+    return apply("fma", apply("sub", b, a), share, base)
+
+
 _OPERATIONS: dict[str, Callable[..., Symbol]] = {
     **{name: _basic(name) for name in ("mul", "div", "neg", "abs", "sqrt", "maximum", "minimum")},
     "add": _add,
@@ -98,8 +105,8 @@ _OPERATIONS: dict[str, Callable[..., Symbol]] = {
     "clamp": _clamp,
     "clone": lambda a: Symbol(a.recording, a.at),
     "square": lambda a: a.mul(a),
-    "lerp": lambda a, b, weight: a.add(a.neg().add(b).mul(weight)),
-    "addcmul": lambda a, b, c, *, value=1: a.add(b.mul(value).mul(c)),
+    "lerp": _lerp,
+    "addcmul": lambda a, b, c, *, value=1: a.recording.apply("fma", b.mul(value), c, a),
     "addcdiv": lambda a, b, c, *, value=1: a.add(b.mul(value).div(c)),
 }
 
@@ -108,15 +115,19 @@ def _define_methods() -> None:
     def in_place(operation: Callable[..., Symbol]) -> Callable[..., Symbol]:
         return lambda a, *others, **options: a.copy_(operation(a, *others, **options))
 
-    def reflected(name: str) -> Callable[..., Symbol]:
-        return lambda a, b: a.recording.apply(name, b, a)
-
-    methods = {"__neg__": _OPERATIONS["neg"], "__abs__": _OPERATIONS["abs"]}
+    methods = {
+        "__neg__": _OPERATIONS["neg"],
+        "__abs__": _OPERATIONS["abs"],
+        "__radd__": _add,
+        "__rmul__": _OPERATIONS["mul"],
+        "__rsub__": lambda a, b: a.recording.apply("sub", b, a),
+        # Torch multiplies by the reciprocal.
+        "__rtruediv__": lambda a, b: a.recording.apply("div", 1, a).mul(b),
+    }
     for name, operation in _OPERATIONS.items():
         methods |= {name: operation, f"{name}_": in_place(operation)}
     for sign, name in {"add": "add", "sub": "sub", "mul": "mul", "truediv": "div"}.items():
         methods[f"__{sign}__"], methods[f"__i{sign}__"] = methods[name], methods[f"{name}_"]
-        methods[f"__r{sign}__"] = reflected(name)
     for name, method in methods.items():
         setattr(Symbol, name, method)
 

@@ -80,15 +80,18 @@ class Seats:
         self._screen(gradients)
         self._seat_all_that_differ(gradients)
         mixes, averages = first.mixes, first.averages
-        for stepper in self._each(gradients):
-            stepper.begin(None, idle=bool(stepper.inner) and all(p.grad is None for p in gradients))
-            stepper.send() if mixes else stepper.alone()
-        for stepper in self._each(gradients) if mixes else ():
-            stepper.finish()
-        for stack in map(self._agents.stacks.__getitem__, gradients) if averages else ():
-            stack[:] = stack.mean(0)
-        for stepper in self._each({}):
-            stepper.end()
+        first.read_settings()
+        with first.guarded():
+            for stepper in self._each(gradients):
+                idle = bool(stepper.inner) and all(p.grad is None for p in gradients)
+                stepper.begin(None, idle=idle)
+                stepper.send() if mixes else stepper.alone()
+            for stepper in self._each(gradients) if mixes else ():
+                stepper.finish()
+            for stack in map(self._agents.stacks.__getitem__, gradients) if averages else ():
+                stack[:] = stack.mean(0)
+            for stepper in self._each({}):
+                stepper.end()
         self._seen = [dict(group) for group in self.optimizer.param_groups]
         # Or else a scheduler would warn that no step was taken.
         self.optimizer._opt_called = True

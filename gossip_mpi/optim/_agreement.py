@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import logging
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,19 +12,17 @@ from torch import Tensor
 
 from gossip_mpi._engine import early
 from gossip_mpi._ops.averaging import describe
-from gossip_mpi.errors import GossipError
 from gossip_mpi.optim._rule import Agent
 from gossip_mpi.optim._team import Facts, Team
 
-log = logging.getLogger("gossip_mpi")
-
 _DEVICES = "cpu", "cuda"
+_UNCOMPARED = "params", "param_names", "peak_lr", "initial_lr"
 
 
-def names_of(agent: Agent) -> dict[Tensor, str]:
+def names_of(agent: Agent, *, named: bool = True) -> dict[Tensor, str]:
     """What to call each parameter. Torch knows its name if it came from `named_parameters()`."""
     return {
-        param: f"parameter {repr(names[i]) if names else i} of group {number}"
+        param: f"parameter {repr(names[i]) if names and named else i} of group {number}"
         for number, group in enumerate(agent.param_groups)
         for names in [group.get("param_names")]
         for i, param in enumerate(group["params"])
@@ -39,7 +36,7 @@ class Agreement:
         self._admitted: dict[int, Tensor] = {}
         # Two ranks whose rates have differed, once this rank has heard of any.
         self._apart: Sequence[float] = math.nan, math.nan
-        self._warned = False
+        self._warned: set[str] = set()
 
     def start(self, facts: Facts, then: Callable[[], object]) -> None:
         """Compares how the optimizer was built. Inside `then`, `agent.agreed` communicates."""
@@ -87,8 +84,8 @@ class Agreement:
                 self._apart = sorted([rank, self._agent.rank])
             elif apart[0] >= 0:
                 self._apart = apart
-        if self._apart[0] >= 0 and not self._warned:
-            self._warned = True
+        if self._apart[0] >= 0 and "lr" not in self._warned:
+            self._warned.add("lr")
             self._agent.warn(
                 "the learning rates of ranks {:.0f} and {:.0f} have drifted apart. Unless you mean "
                 "that, step the scheduler alike on all ranks; give ReduceLROnPlateau the loss "
@@ -96,41 +93,31 @@ class Agreement:
             )
 
     def _compare(self, what: str) -> None:
-        agent, groups = self._agent, self._agent.param_groups
-        names = names_of(agent)
-        problems = [f"{names[p]} {problem}" for p in names if (problem := _problem(p))]
-        mine: dict[str, Any] = {
-            "problem": problems[:1],
-            "names": [name for group in groups for name in group.get("param_names", ())],
-            "labels": [names[param] for group in groups for param in group["params"]],
-            "kinds": [[not problems and describe(p) for p in group["params"]] for group in groups],
-            "settings": {
-                f"{key} of group {number}": _plain(value)
-                for number, group in enumerate(groups)
-                for key, value in group.items()
-                if _plain(value) is not None and key != "peak_lr"
-            },
-        }
-        digest = hashlib.sha256(repr(mine).encode()).hexdigest()[:16]
-        alike = len(set(self._team.gather(digest, what))) == 1
-        first, *others = everyones = [mine] if alike else self._team.gather(mine, what)
+        groups, labels = self._agent.param_groups, names_of(self._agent)
+        names = [name for group in groups for name in group.get("param_names", ())]
+        problems = [f"{labels[p]} {problem}" for p in labels if (problem := _problem(p))]
+        settings = [{k: _plain(v) for k, v in g.items() if k not in _UNCOMPARED} for g in groups]
+        digest = hashlib.sha256(repr(sorted(names)).encode()).hexdigest()[:16]
+        mine = problems[:1], digest, len(labels), settings
+        found, digests, counts, everyones = zip(*self._team.gather(mine, what), strict=True)
+        for rank, theirs in enumerate(found):
+            for problem in theirs:
+                raise TypeError(f"in {what}{f' on rank {rank}' * (not all(found))}, {problem}")
+        # Other names altogether may be meant, as under torch.compile on one rank.
+        if len(set(digests)) > len(set(counts)) == 1:
+            names, labels = [], names_of(self._agent, named=False)
+        order = [(f"parameter {place}", repr(name)) for place, name in enumerate(names)]
+        self._team.check_same(order + [(labels[p], describe(p)) for p in labels], what)
+
+        differing: dict[str, str] = {}
         for rank, theirs in enumerate(everyones):
-            for problem in theirs["problem"]:
-                raise TypeError(f"in {what}{f' on rank {rank}' * (not alike)}, {problem}")
-        for rank, theirs in enumerate(others, start=1):
-            if difference := _difference(first, theirs):
-                raise GossipError(
-                    f"in {what}, {difference} on rank {rank}. Make it the same on all."
-                )
-        differing = {
-            name: f"{name} is {value} on rank 0 but {theirs['settings'][name]} on rank {rank}"
-            for name, value in first["settings"].items()
-            for rank, theirs in reversed(list(enumerate(everyones)))
-            if theirs["settings"].get(name, value) != value
-        }.values()
-        if differing and not self._warned:
-            self._warned = True
-            agent.warn(f"{'; '.join(differing)}. Unless you mean that, make it the same on all.")
+            for number, (first, group) in enumerate(zip(everyones[0], theirs, strict=False)):
+                for key in [key for key in first if repr(group.get(key)) != repr(first[key])]:
+                    text = f"{first[key]} on rank 0 but {group.get(key)} on rank {rank}"
+                    differing.setdefault(key, f"{key} of group {number} is {text}")
+        if new := [text for key, text in differing.items() if key not in self._warned]:
+            self._warned.update(differing)
+            self._agent.warn(f"{'; '.join(new)}. Unless you mean that, make it the same on all.")
 
 
 def _problem(param: Tensor) -> str | None:
@@ -144,27 +131,9 @@ def _problem(param: Tensor) -> str | None:
 
 def _plain(value: Any) -> Any:
     """A hyperparameter as JSON holds it, or None for anything else."""
-    if isinstance(value, tuple):
+    if isinstance(value, tuple | list):
         return [_plain(item) for item in value]
-    if isinstance(value, bool):
+    if isinstance(value, bool | str):
         return value
     scalar = isinstance(value, int | float) or getattr(value, "shape", None) == ()
     return float(value) if scalar and not isinstance(value, torch.nn.Parameter) else None
-
-
-def _difference(ours: dict[str, Any], theirs: dict[str, Any]) -> str | None:
-    # Other names altogether may be meant, as under torch.compile on one rank.
-    if sorted(ours["names"]) == sorted(theirs["names"]):
-        for place, pair in enumerate(zip(ours["names"], theirs["names"], strict=True)):
-            if pair[0] != pair[1]:
-                return f"parameter {place} is {pair[0]!r} on rank 0 but {pair[1]!r}"
-    labels: dict[tuple[int, int], str] = {}
-    kinds = []
-    for side in (ours, theirs):
-        kinds.append({(g, i): k for g, row in enumerate(side["kinds"]) for i, k in enumerate(row)})
-        labels = dict(zip(kinds[-1], side["labels"], strict=True)) | labels
-    for key, label in sorted(labels.items()):
-        first, second = (side.get(key, "missing") for side in kinds)
-        if first != second:
-            return f"{label} is {first} on rank 0 but {second}"
-    return None

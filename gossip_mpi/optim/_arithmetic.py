@@ -221,7 +221,7 @@ def _compute(
         if follows:
             rule.message(v, _bundle(z))
         elif model is not None:
-            z[model] = v.x
+            z[model].copy_(v.x)
         for part, value in enumerate(z):
             reference = v._reference(part)
             relative = value if reference is None else value - reference

@@ -80,10 +80,10 @@ class AsyncPushSum(GossipOptimizer):
     def _advance(self, ranks: Ranks, closure: Closure, *, idle: bool, grad_mode: bool) -> Any:
         self._replan()
         loss = self._stepper.begin(closure, idle=idle, grad_mode=grad_mode)
-        if self._stepper.mixes:
-            with self._stepper.guarded():
+        with self._stepper.guarded():
+            if self._stepper.mixes:
                 self._mix()
-        self._stepper.end()
+            self._stepper.end()
         ranks.world.free_steps += 1
         if ranks.world.recovery.too_few:
             self._settle()

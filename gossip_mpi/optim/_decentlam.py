@@ -76,7 +76,7 @@ class DecentLaM(GossipOptimizer):
             simulation finds it stable on this topology.
         mixing_rate: the α of the lazy weights (1 − α)I + αW. By default 1 for the published
             rule, and for the stabilized one the largest that is found stable.
-        lr_floor: the least γ to divide by. By default 0.1% of the largest rate so far, or 30%
+        lr_floor: the least γ to divide by. By default 0.1% of the largest rate so far, or 10%
             where the parameters or the wire have 16 bits.
 
     Example:

@@ -55,4 +55,5 @@ class FromRule(GossipOptimizer):
         if isinstance(params, Optimizer):
             arguments["optimizer"] = params
         super().__init__(rule, arguments)
-        _rule_check.check(rule, self._stepper.plain_values()[0])
+        with torch.no_grad():
+            _rule_check.check(rule, self._stepper.plain_values()[0])

@@ -27,11 +27,14 @@ class Inner:
     def __init__(self, optimizer: Optimizer, wrapper: str, *, skips: bool) -> None:
         """With `skips`, a step whose gradients are not finite is not taken."""
         self.optimizer, self._skips = optimizer, skips
+        refuse = partial(_refuse_bare_step, wrapper, weakref.ref(self))
         # A sharpness-aware optimizer holds another, which its own methods step.
-        self._guarded = [optimizer, *(v for v in vars(optimizer).values() if _has_hooks(v))]
-        for each in self._guarded:
-            guard = each.register_step_pre_hook(partial(_refuse_bare_step, wrapper))
+        for each in filter(_has_hooks, [optimizer, *vars(optimizer).values()]):
+            guard = each.register_step_pre_hook(refuse)
             weakref.finalize(self, guard.remove).atexit = False
+        # Or it updates the parameters there itself.
+        if second := getattr(optimizer, "second_step", None):
+            vars(optimizer)["second_step"] = lambda *a, **k: refuse() or second(*a, **k)
 
     def step(self, closure: Closure, *, idle: bool, grad_mode: bool) -> Any:
         # Or else a scheduler on it would warn, after an idle step, that none was taken.
@@ -51,19 +54,23 @@ class Inner:
         # It may move the parameters before it calls the closure, or between calls.
         before = {param: param.clone() for param in params if param.requires_grad}
         try:
+            # A sharpness-aware optimizer would take these gradients into its state.
+            if not _gradients.are_finite(params):
+                raise _NotFinite(torch.enable_grad()(closure)())
             return self._step(checked, grad_mode)
         except _NotFinite as skipped:
+            self.optimizer.zero_grad()
             torch._foreach_copy_(list(before), list(before.values()))
             return skipped.args[0]
 
     def _step(self, closure: Closure, grad_mode: bool) -> Any:
-        _stepping.update(map(id, self._guarded))
+        _stepping.add(id(self.optimizer))
         try:
             # As the user's loop has it, which an optimizer of their own may rely on.
             with torch.set_grad_enabled(grad_mode):
                 return self.optimizer.step(closure) if closure else self.optimizer.step()
         finally:
-            _stepping.difference_update(map(id, self._guarded))
+            _stepping.discard(id(self.optimizer))
 
 
 def inner_attribute(name: str) -> Any:
@@ -78,9 +85,9 @@ def _has_hooks(value: object) -> bool:
     return isinstance(value, Optimizer) and hasattr(value, "_optimizer_step_pre_hooks")
 
 
-def _refuse_bare_step(wrapper: str, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    if id(optimizer) not in _stepping:
+def _refuse_bare_step(wrapper: str, owner: weakref.ref[Inner], *_: Any) -> Any:
+    if (inner := owner()) and not _stepping:
         raise GossipError(
-            f"this {type(optimizer).__name__} is wrapped in {wrapper}, and stepping it directly "
-            "would never mix; call step() on the wrapper, with a closure if it needs one"
+            f"this {type(inner.optimizer).__name__} is wrapped in {wrapper}, and stepping it "
+            "directly would never mix; call step() on the wrapper, with a closure if it needs one"
         )

@@ -24,6 +24,8 @@ _DIGITS = 6
 
 # The idle step of each optimizer that is inside a join.
 _idle_steps: list[Callable[[], object]] = []
+# That of a step which was announced and has not ended, as when its closure has raised.
+_owed: list[Callable[[], object]] = []
 _votes = functools.cache(Calls)
 
 
@@ -34,16 +36,29 @@ def join(idle_step: Callable[[], object]) -> Iterator[None]:
     _idle_steps.append(idle_step)
     try:
         yield
+        _catch_up()
         while number := _vote(0).wait():
             _idle_steps[number - 1]()
     finally:
         _idle_steps.pop()
+        _owed.clear()
 
 
 def announce(idle_step: Callable[[], object]) -> None:
     """Tells the ranks that are done to take this idle step."""
-    if idle_step in _idle_steps:
+    if idle_step in _idle_steps and idle_step not in _owed:
+        _catch_up()
         _vote(_idle_steps.index(idle_step) + 1)
+        _owed.append(idle_step)
+
+
+def taken() -> None:
+    _owed.clear()
+
+
+def _catch_up() -> None:
+    if _owed:
+        _owed.pop()()
 
 
 def _vote(number: int) -> Handle:

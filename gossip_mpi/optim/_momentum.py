@@ -16,7 +16,7 @@ from gossip_mpi.optim._rule import Agent, Rule
 from gossip_mpi.topology import Topology
 
 # Dividing by a rate far below its peak amplifies rounding enough to destroy a run.
-_FLOOR_OF_PEAK, _FLOOR_OF_PEAK_IN_16_BITS = 1e-3, 0.3
+_FLOOR_OF_PEAK, _FLOOR_OF_PEAK_IN_16_BITS = 1e-3, 0.1
 
 
 class Descent(Rule):

@@ -34,7 +34,7 @@ class GossipOptimizer(Optimizer):
     # The name in checkpoints, which a user's subclass keeps.
     _algorithm: str
     _inner: Optimizer | None = None
-    _started = _announced = False
+    _started = False
 
     def __init_subclass__(cls) -> None:
         if cls.__module__.startswith("gossip_mpi."):
@@ -87,12 +87,9 @@ class GossipOptimizer(Optimizer):
             overflowed = bool(given.get("found_inf", False))
             if not overflowed and (scale := given.get("grad_scale")) is not None:
                 _gradients.unscale(self._params(), scale)
-            # A step that raised before it began is tried again, and was announced already.
-            if not self._announced:
-                _join.announce(self._idle_step)
-            self._announced = True
+            _join.announce(self._idle_step)
             loss = self._advance(self._ranks, closure, idle=overflowed, grad_mode=grad_mode)
-            self._announced = False
+            _join.taken()
             return loss
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
@@ -156,7 +153,6 @@ class GossipOptimizer(Optimizer):
                 _options.check_group_keys(self._algorithm, group, self.defaults)
         self._torch.load_state_dict(plain)
         _saving.load(self._stepper, ours)
-        self._announced = False
 
     def __getattr__(self, name: str) -> Any:
         if self._inner is None or name.startswith("_"):
@@ -213,10 +209,10 @@ class GossipOptimizer(Optimizer):
             stepper.send()
             stepper.finish()
 
-        due = stepper.schedule.mixes(agent.step)
-        if not (due and ranks.round(mix)):
-            stepper.alone()
         with stepper.guarded():
+            due = stepper.schedule.mixes(agent.step)
+            if not (due and ranks.round(mix)):
+                stepper.alone()
             if stepper.averages:
                 params = stepper.planner.current().layout.params
                 ranks.mean(params, params, f"the exact average after step {agent.step}")

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import itertools
+from collections import ChainMap
 from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -14,7 +16,7 @@ from gossip_mpi.optim._rule import Rule
 
 _TAKEN = {"x", "g", "z", "pull", "lr"}
 # A rule may treat whole tensors only above or below some size, as clipping does.
-_SCALES = 1.0, 1e-9, 1e9
+_SCALES = 1e-9, 1e9
 
 
 def check_form(rule: Rule) -> None:
@@ -36,10 +38,16 @@ def check(rule: Rule, numbers: Mapping[str, Any]) -> None:
     generator = torch.Generator().manual_seed(0)
     shape = len(names) + 3 * parts, 8
     start = 1 + torch.rand(shape, dtype=torch.float64, device="cpu", generator=generator)
-    for scale in _SCALES:
-        whole, cut = scale * start, scale * start
+    # One copy for all calls, so that whatever it counts shows.
+    rule = copy.deepcopy(rule)
+    # Each tensor is also scaled alone, since beside a huge x a clipped g would be lost.
+    each_and_all = [*range(shape[0]), slice(None)]
+    for scale, scaled in [(1, 0), *itertools.product(_SCALES, each_and_all)]:
+        whole = start.clone()
+        whole[scaled] *= scale
+        cut = whole.clone()
         # Other old contents of z must make no difference.
-        cut[len(names) :][:parts] += scale
+        cut[len(names) :][:parts] += 1
         for rows in whole, cut[:, :3], cut[:, 3:]:
             tensors = dict(zip(names, rows, strict=False))
             z, pull, sent = (
@@ -47,7 +55,7 @@ def check(rule: Rule, numbers: Mapping[str, Any]) -> None:
             )
             plain = {**numbers, "lr": 0.1, "eps": 0.0, "mixes": True, "sent": sent, "mixed": sent}
             v = SimpleNamespace(**plain | {"raw_g": tensors["g"]} | tensors)
-            mistake = _mistake(copy.deepcopy(rule), v, tensors, z, pull)
+            mistake = _mistake(rule, v, tensors, z, pull)
             if mistake and scale == 1:
                 raise ValueError(f"{name}.{mistake}")
         if not torch.allclose(whole, cut, atol=0, equal_nan=True):
@@ -86,7 +94,7 @@ def _mistake(rule: Rule, v: Any, tensors: dict[str, Tensor], z: Any, pull: Any) 
 
 
 def _settings(rule: Rule) -> dict[str, str]:
-    named = {name: getattr(rule, name) for name in (*vars(type(rule)), *vars(rule))}
+    named = ChainMap(vars(rule), *(dict(vars(kind)) for kind in type(rule).__mro__))
     return {
         k: repr(v) for k, v in named.items() if isinstance(v, int | float | list | dict | Tensor)
     }

@@ -79,8 +79,9 @@ class Stepper:
         own = [(f"the rule's {k}", repr(v)) for k, v in plain.items() if not k.startswith("_")]
         self.agreement.start([*facts, *own, *self.options.shared()], self.read_settings)
         self.first_memory = copy.deepcopy(agent.memory)
+        plan = self.planner.current()
         if self.options.overlap == "force" and agent.size > 1 and not self.inner:
-            self._connection(self.planner.current())
+            self._connection(plan)
             self.regrouped = False
 
     @property
@@ -98,17 +99,18 @@ class Stepper:
 
     def begin(self, closure: Closure, *, idle: bool, grad_mode: bool = True) -> Any:
         """Everything up to the update. An idle agent ignores its gradients, and still mixes."""
-        if self.broken:
-            raise GossipError(self.broken)
-        self.agreement.admit("step()")
-        self._take_references()
         self._idle, self._tried, self._resent = idle, False, False
-        if self.schedule.delayed and self.agent.size > 1 and not self.planner.connection:
-            if not self.team.survives:
-                self._publish_delayed()
-            elif self.held is None:
-                # Connecting takes all ranks, and after a loss they meet only in a step that mixes.
-                self.held = _snapshots.of(self.agent.trained(), self.references or {}, self.wire)
+        with self.guarded():
+            self.agreement.admit("step()")
+            self._take_references()
+            if self.schedule.delayed and self.agent.size > 1 and not self.planner.connection:
+                if not self.team.survives:
+                    self._publish_delayed()
+                elif self.held is None:
+                    # Connecting takes all ranks, who after a loss meet only in a step that mixes.
+                    self.held = _snapshots.of(
+                        self.agent.trained(), self.references or {}, self.wire
+                    )
         if self.inner:
             loss = self.inner.step(closure, idle=idle, grad_mode=grad_mode)
         else:
@@ -123,28 +125,26 @@ class Stepper:
             return
         plan, exchange = self._connection(self.planner.current())
         self._arithmetic = arithmetic = self._bind(plan)
-        with self.guarded():
-            exchange.open(*self.schedule.round_of(self.agent.step))
-            self._tried = bool(exchange.sent)
+        exchange.open(*self.schedule.round_of(self.agent.step))
+        self._tried = bool(exchange.sent)
+        broken = exchange.publish(arithmetic, self._closing(arithmetic))
+        self._resent = exchange.resent and not (broken or self._idle)
+        if broken and self.options.nonfinite == "skip" and not self.inner:
+            self._idle = True
+            self._arithmetic = arithmetic = self._bind(plan)
             broken = exchange.publish(arithmetic, self._closing(arithmetic))
-            self._resent = exchange.resent and not (broken or self._idle)
-            if broken and self.options.nonfinite == "skip" and not self.inner:
-                self._idle = True
-                self._arithmetic = arithmetic = self._bind(plan)
-                broken = exchange.publish(arithmetic, self._closing(arithmetic))
-            self._refuse(exchange, broken)
+        self._refuse(exchange, broken)
 
     def finish(self) -> None:
         if not (self.planner.connection and (arithmetic := self._arithmetic)):
             raise Interrupted
         exchange, delayed = self.planner.connection.exchange, self.schedule.delayed
-        with self.guarded():
-            if delayed and not self.averages and self.planner.serves(self.planner.current()):
-                following = self.schedule.round_of(self.agent.step + 1)
-                self._unsent = exchange.relay(arithmetic, self._closing(), *following)
-            else:
-                exchange.collect(arithmetic)
-            self.agreement.hear(*exchange.notes)
+        if delayed and not self.averages and self.planner.serves(self.planner.current()):
+            following = self.schedule.round_of(self.agent.step + 1)
+            self._unsent = exchange.relay(arithmetic, self._closing(), *following)
+        else:
+            exchange.collect(arithmetic)
+        self.agreement.hear(*exchange.notes)
 
     def alone(self) -> None:
         if self.mixes:
@@ -156,9 +156,8 @@ class Stepper:
         plan = self.planner.current()
         self._idle |= self.options.nonfinite == "skip" and not _gradients.are_finite(plan.trained)
         arithmetic = self._bind(plan)
-        with self.guarded():
-            for bucket in reversed(plan.layout.buckets):
-                arithmetic.finish(bucket, None)
+        for bucket in reversed(plan.layout.buckets):
+            arithmetic.finish(bucket, None)
 
     def end(self) -> None:
         self.rule.after_step(self.agent, self._values)
@@ -181,11 +180,17 @@ class Stepper:
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:
         """Goes around whatever could leave a step half taken, or a message half sent."""
+        if self.broken:
+            raise GossipError(self.broken)
         try:
             yield
         except Interrupted:
             raise
         except BaseException as error:
+            self.team.fail()
+            # Ranks that found at connecting that they differ may mend that, and try again.
+            if isinstance(error, GossipError) and not self.planner.connection:
+                raise
             self.broken = self.broken or (
                 str(error)
                 if isinstance(error, GossipError)
@@ -193,7 +198,6 @@ class Stepper:
                 f"cut short by {type(error).__name__}. To go on, load a checkpoint or build a new "
                 "optimizer, on all ranks."
             )
-            self.team.fail()
             if self.planner.connection:
                 self.planner.connection.exchange.mixer.fail(self.broken)
             raise
@@ -235,7 +239,7 @@ class Stepper:
     def _connection(self, plan: Plan) -> Connection:
         if self.planner.connection and self.planner.serves(plan):
             return self.planner.connection
-        self.early = None
+        self.early = self.planner.connection = None
         connection = self.planner.connect(plan, self._mixer)
         self.regrouped, self._unequal = self.team.survives, False
         force = self.options.overlap == "force"
@@ -278,9 +282,8 @@ class Stepper:
         trained = {p: at for at, group in groups for p in group["params"] if p in (held or ())}
         plan, exchange = connection = self._connection(self.planner.current(trained or None))
         writer = self._bind(plan) if held is None else _snapshots.Writer(held)
-        with self.guarded():
-            exchange.open(*self.schedule.round_of(self.agent.step))
-            self._refuse(exchange, exchange.publish(writer, self._closing()))
+        exchange.open(*self.schedule.round_of(self.agent.step))
+        self._refuse(exchange, exchange.publish(writer, self._closing()))
         self.held = None
         return connection
 

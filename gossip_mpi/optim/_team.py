@@ -111,6 +111,8 @@ class Ranks(Team):
     def mixer(
         self, layout: Layout, wire: Wire, topology: Topology | None, *, share: bool, delayed: bool
     ) -> Mixer:
+        # After a step that raised, ranks go on from here with different counts.
+        self.world.steps_taken = max(self.gather(self.world.steps_taken, "connecting"))
         if topology is None:
             return GroupMixer(layout, wire, get("complete", 1), share=share)
         if isinstance(topology, Hierarchical) and topology._local_size > 1 and wire.plain:

@@ -190,7 +190,7 @@ class Dense(torch.optim.Optimizer):
             group["peak"] = max(group.get("peak", 0), lr)
             raw = 0 * x if param.grad is None else as_numpy(param.grad)
             own = {"x": x, "raw": raw, "active": [param.grad is not None], "lr": [lr]}
-            own |= {"floor": [group["peak"] * (1e-3 if param.itemsize > 2 else 0.3)]}
+            own |= {"floor": [group["peak"] * (1e-3 if param.itemsize > 2 else 0.1)]}
             mine.append(self.state[param] | own | {"snapshot": (self.snapshot or {}).get(param, x)})
         everyone = gather(mine)
         whole = np.array([np.concatenate([each["x"] for each in theirs]) for theirs in everyone])

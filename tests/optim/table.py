@@ -7,6 +7,7 @@ import inspect
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 import gossip_mpi as gm
@@ -107,6 +108,17 @@ def reference(name, params, topology=None, inner=None, grad_scaler=None, **chang
     row = TABLE[name]
     changes |= {"inner": inner} if inner and "inner" in row.arguments else {}
     return dense.Dense(row.recursion, params, topology or row.graphs[0], **row.arguments | changes)
+
+
+def graph(name, static=False):
+    n = gm.size()
+    if name == "directed":
+        return gm.topology.from_matrix(0.7 * np.eye(n) + 0.3 * np.roll(np.eye(n), 1, axis=1))
+    if name == "hierarchical":
+        return gm.topology.hierarchical(
+            "ring" if static else "one-peer-exponential", n, 2 if n % 2 == 0 else n
+        )
+    return gm.topology.get(name, n, seed=3)
 
 
 def mlp(dtype=torch.float64):

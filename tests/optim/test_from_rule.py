@@ -1,16 +1,19 @@
 """A user's own rule."""
 
 import copy
+import itertools
+import math
 
 import pytest
 import torch
 
 import gossip_mpi as gm
-from tests.optim.table import TwoMoments, assert_close, mlp, train
+from tests.optim import dense
+from tests.optim.table import ADAMW, EARLY, SGD, TwoMoments, assert_close, mlp, reference, train
 
 
 @pytest.mark.mpi
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(3)
 def test_its_state_is_saved_and_its_settings_are_compared():
     def make(model, beta=0.5):
         return gm.optim.FromRule(model.parameters(), 0.1, rule=TwoMoments(beta), topology="ring")
@@ -24,6 +27,15 @@ def test_its_state_is_saved_and_its_settings_are_compared():
         make(model, gm.rank())
 
 
+def clipped(limit):
+    return lambda self, v, z: z.copy_(v.x - v.lr * v.g * min(1, limit / v.g.norm()))
+
+
+def counting(self, v, pull):
+    self.t = getattr(self, "t", 0) + 1
+    v.x += pull if self.t > 100 else pull / 2
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -32,6 +44,14 @@ def test_its_state_is_saved_and_its_settings_are_compared():
         ({"message": lambda self, v, z: v.x - v.g}, "does not fill z"),
         ({"message": lambda self, v, z: z.copy_(v.m.add_(v.g))}, "message changes v.m"),
         ({"message": lambda self, v, z: z.copy_(v.g / v.g.norm())}, "cut in parts"),
+        *(({"message": clipped(limit)}, "cut in parts") for limit in (1e-6, 1, 10, 1e6)),
+        ({"finish": lambda self, v, pull: v.x.add_(pull / max(1, pull.norm() / 50))}, "in parts"),
+        ({"t": 0, "finish": counting}, "Mine.t is changed by message or finish"),
+        ({"finish": counting}, "Mine.t is changed by message or finish"),
+        (
+            {"t": itertools.count(1), "finish": lambda self, v, pull: v.x.div_(1 + next(self.t))},
+            "cut in parts",
+        ),
         ({"message": lambda self, v, z: z.add_(v.g)}, "cut in parts"),
         ({"finish": lambda self, v, pull: setattr(v, "x", v.x + pull)}, "finish replaces v.x"),
         ({"finish": lambda self, v, pull: v.x.sub_(v.g.mul_(v.lr))}, "finish changes v.g"),
@@ -46,3 +66,137 @@ def test_a_rule_that_would_be_silently_wrong_is_refused(change, message):
             lambda m: gm.optim.FromRule(m.parameters(), 0.1, rule=rule, topology="ring"),
             size=2,
         )
+
+
+class Tracking(gm.optim.Rule):
+    state = "y", "previous"
+    message_parts = "model", "tracker"
+    runs_when_idle = True
+
+    def message(self, v, z):
+        z[1].copy_(v.y + v.g - v.previous)
+        z[0].copy_(v.x - v.lr * z[1])
+
+    def finish(self, v, pull):
+        u = v.y + v.g - v.previous
+        v.previous.copy_(v.g)
+        v.y.copy_(u + pull[1])
+        v.x += pull[0] - v.lr * u
+
+
+class Signs(gm.optim.Codec):
+    def encode(self, flat):
+        return [flat < 0, flat.abs().mean()]
+
+    def decode(self, parts, length):
+        return torch.where(parts[0], -parts[1], parts[1])
+
+
+class Choco(gm.optim.Rule):
+    state = "h", "theirs"
+    message_parts = ("change",)
+    runs_when_idle = True
+    wire_codec = Signs()
+
+    def message(self, v, z):
+        z.copy_(v.x - v.lr * v.g - v.h)
+
+    def finish(self, v, pull):
+        if v.mixes:
+            v.h += v.sent
+            v.theirs += v.mixed
+        v.x += 0.2 * (v.theirs - v.h) - v.lr * v.g
+
+
+class Masked(gm.optim.Rule):
+    runs_when_idle = True
+
+    def on_graph(self, agent):
+        agent.mixing_rate = 0.5
+
+    def step_values(self, agent):
+        x = torch.cat([param.flatten() for param in agent.trained()])
+        return {"mask": 0.3 * x.norm() / math.sqrt(len(x))}
+
+    def message(self, v, z):
+        z.copy_(v.x - v.lr * v.g + v.mask)
+
+    def finish(self, v, pull):
+        v.x += pull - v.lr * v.g
+
+
+@pytest.mark.mpi
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize(
+    ("rule", "name"), [(Tracking, "GradientTracking"), (Choco, "ChocoSGD-sign"), (Masked, "DSGRMS")]
+)
+def test_published_algorithms_need_only_public_names(rule, name):
+    model, expected = mlp(), mlp()
+    opt = gm.optim.FromRule(model.parameters(), rule=rule(), topology="star", **SGD, **EARLY)
+    train(expected, reference(name, expected.parameters(), "star"), range(6))
+    assert_close(train(model, opt, range(6)), expected)
+
+
+class Decaying(gm.optim.Rule):
+    """SGD at the rate γ/(1 + step), whose gradients are clipped tensor by tensor."""
+
+    def whole_gradient(self, agent, g, group, index):
+        return g * min(1, 0.05 / g.norm())
+
+    def descent(self, v):
+        return v.lr / (1 + v.step) * v.g
+
+    def message(self, v, z):
+        z.copy_(v.x - self.descent(v))
+
+    def finish(self, v, pull):
+        v.x += pull - self.descent(v)
+
+
+class Unrecordable(Decaying):
+    def descent(self, v):
+        return torch.where(v.g > 0, v.g**2, -(v.g**2)).sign() * super().descent(v).abs()
+
+
+@pytest.mark.mpi
+@pytest.mark.ranks(1, 3)
+@pytest.mark.parametrize("rule", [Decaying, Unrecordable])
+def test_the_step_number_and_whole_gradients(rule):
+    def recursion(w, a):
+        norms = (a.g**2).sum(axis=1, keepdims=True) ** 0.5
+        return {"x": w @ (a.x - a.lr / (1 + opt.steps) * a.g * (0.05 / norms).clip(max=1))}
+
+    model, expected = mlp(), mlp()
+    opt = dense.Dense(recursion, expected.parameters(), "star", **SGD)
+    mine = gm.optim.FromRule(model.parameters(), rule=rule(), topology="star", **SGD, **EARLY)
+    assert_close(train(model, mine, range(5)), train(expected, opt, range(5)))
+
+
+class HeavyMixing(gm.optim.Rule):
+    state = ("m",)
+
+    def message(self, v, z):
+        z.copy_(v.x)
+
+    def finish(self, v, pull):
+        v.x += v.m.mul_(0.3).add_(pull)
+
+
+@pytest.mark.mpi
+@pytest.mark.ranks(3)
+def test_around_a_torch_optimizer_its_state_is_saved_too(shared_path):
+    def recursion(w, a):
+        m = 0.3 * a.m + w @ a.x - a.x
+        return {"x": a.x + m, "m": m}
+
+    def build():
+        opt = ADAMW((model := mlp()).parameters())
+        return {"model": model, "opt": gm.optim.FromRule(opt, rule=HeavyMixing(), topology="star")}
+
+    saved, resumed, expected = build(), build(), mlp()
+    train(*saved.values(), range(3))
+    gm.checkpoint.save(shared_path, saved)
+    gm.checkpoint.load(shared_path, resumed)
+    train(expected, dense.Dense(recursion, expected.parameters(), "star", ADAMW), range(6))
+    for state in saved, resumed:
+        assert_close(train(*state.values(), range(3, 6)), expected)

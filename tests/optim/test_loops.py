@@ -83,7 +83,8 @@ def test_an_inner_optimizer_that_evaluates_its_closure_many_times(nonfinite):
     mixed = run(
         lambda inner: gm.optim.AdaptThenCombine(inner, topology="complete", nonfinite=nonfinite)
     )
-    torch.testing.assert_close(mixed, gm.allreduce(run(lambda inner: inner), op="mean"))
+    expected = gm.allreduce(run(lambda inner: inner), op="mean")
+    torch.testing.assert_close(mixed, expected, atol=1e-12, rtol=0)
 
 
 @pytest.mark.filterwarnings("error")

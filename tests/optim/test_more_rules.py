@@ -35,17 +35,18 @@ def test_push_on_a_lopsided_graph(as_matrix):
         np.testing.assert_allclose(reached, x[gm.rank()], atol=1e-10, rtol=0)
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(2, 3)
 @pytest.mark.parametrize(("compression", "share"), [("top-k", 0.2), ("sign", 1 / 32)])
 def test_compression_shrinks_what_is_sent(compression, share):
     x = torch.nn.Parameter(torch.randn(1000, 400).T)
     opt = gm.optim.ChocoSGD([x], LR, topology="ring", compression=compression, shared_memory=False)
     x.grad, before = torch.ones_like(x), world().progress.bytes_sent
     opt.step()
-    assert (world().progress.bytes_sent - before) / x.nbytes == pytest.approx(share, abs=0.002)
+    to_each = (world().progress.bytes_sent - before) / (gm.size() - 1)
+    assert to_each / x.nbytes == pytest.approx(share, abs=0.002)
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(3)
 @pytest.mark.parametrize("name", ["GradientTracking", "ChocoSGD-sign"])
 def test_join_and_a_value_that_is_not_finite(name):
     x = torch.nn.Parameter(torch.ones(5))
@@ -54,10 +55,10 @@ def test_join_and_a_value_that_is_not_finite(name):
         for _ in range(2 + gm.rank()):
             x.grad = torch.ones(5)
             opt.step()
-    assert gm.allreduce(x[0].item(), op="mean") == pytest.approx(1 - 2.5 * LR)
+    assert gm.allreduce(x[0].item(), op="mean") == pytest.approx(1 - 3 * LR)
     before = x.detach().clone()
-    x.grad[0] = torch.inf if gm.rank() else 0
-    with pytest.raises(gm.GossipError, match="rank 1 has a value that is not finite in step 3"):
+    x.grad[0] = torch.inf if gm.rank() == 1 else 0
+    with pytest.raises(gm.GossipError, match="rank 1 has a value that is not finite in step 4"):
         opt.step()
     assert torch.equal(x, before)
 

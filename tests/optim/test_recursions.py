@@ -13,6 +13,7 @@ from tests.optim.table import (
     SYNCHRONOUS,
     TABLE,
     assert_close,
+    graph,
     mlp,
     ours,
     reference,
@@ -23,17 +24,6 @@ from tests.optim.table import (
 pytestmark = pytest.mark.mpi
 
 LENGTH = 450
-
-
-def graph(name, static=False):
-    n = gm.size()
-    if name == "directed":
-        return gm.topology.from_matrix(0.7 * np.eye(n) + 0.3 * np.roll(np.eye(n), 1, axis=1))
-    if name == "hierarchical":
-        return gm.topology.hierarchical(
-            "ring" if static else "one-peer-exponential", n, 2 if n % 2 == 0 else n
-        )
-    return gm.topology.get(name, n, seed=3)
 
 
 def quadratic(name, topology, rates, make=ours, **options):

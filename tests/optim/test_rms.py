@@ -112,10 +112,10 @@ def test_masks_cancel_in_the_average(kind):
     for _ in range(5):
         opt.step()
     torch.testing.assert_close(gm.allreduce(x.detach(), op="mean"), before, atol=1e-12, rtol=0)
-    assert not torch.allclose(x, before)
+    assert not torch.allclose(x, before, atol=1e-3, rtol=0)
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(3)
 def test_the_noise_is_private_unless_a_key_is_given():
     def noise(**options):
         torch.manual_seed(0)
@@ -129,11 +129,11 @@ def test_the_noise_is_private_unless_a_key_is_given():
 
     assert not torch.equal(noise(), noise())
     fixed = noise(key=1)
-    assert torch.equal(fixed, noise(key=1)) and not torch.equal(*gm.allgather(fixed))
+    assert torch.equal(fixed, noise(key=1)) and not torch.equal(*gm.allgather(fixed)[:2])
     assert (fixed.mean(), fixed.std()) == pytest.approx((0, 6), abs=0.15)
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(3)
 def test_a_state_of_another_number_of_ranks_does_not_share_its_key():
     def make():
         return gm.optim.EDSGRMS(mlp().parameters(), 0.1, topology="ring", sigma=1, tau=0.2)
@@ -157,7 +157,7 @@ def test_overlap_changes_no_bit_of_any_loop(habit):
     assert_close(result(**EARLY), result(overlap=False), 0)
 
 
-@pytest.mark.ranks(8)
+@pytest.mark.ranks(4, 8)
 def test_only_the_exact_form_reaches_the_solution():
     targets, curvatures = problem()
     solution = (curvatures * targets).sum(0) / (curvatures + DECAY).sum(0)
