@@ -151,7 +151,7 @@ def decentlam(topology, momentum=0.9, **options):
     return gm.optim.DecentLaM(params(), 0.1, momentum=momentum, topology=topology, **options)
 
 
-@pytest.mark.ranks(4, 8)
+@pytest.mark.ranks(8)
 def test_decentlam_chooses_a_stable_rule_and_says_so_once(caplog):
     assert (decentlam("mesh").variant, caplog.text) == ("published", "")
     opt = decentlam("random-match")

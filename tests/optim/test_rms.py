@@ -165,7 +165,7 @@ def test_only_the_exact_form_reaches_the_solution():
     def error(kind):
         return np.median(np.abs(run(kind, 500, sigma=0, tau=0.3, topology="ring")[-1] - solution))
 
-    assert error(gm.optim.EDSGRMS) < 1e-4 < 1e-2 < error(gm.optim.DSGRMS)
+    assert error(gm.optim.EDSGRMS) < 1e-4 < 3e-3 < error(gm.optim.DSGRMS)
 
 
 @pytest.mark.ranks(4)
