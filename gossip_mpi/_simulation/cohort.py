@@ -54,7 +54,6 @@ class Cohort:
         return stepper.agent.size > 1 and stepper.wire.plain and not (own or stepper.inner)
 
     def each(self, gradients: Gradients) -> Iterator[Stepper]:
-        self._first.read_settings()
         self._optimizer.param_groups = self._groups()
         for param, stack in self.stacks.items():
             stack.grad = None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from gossip_mpi._engine.mixer import Inputs
 from gossip_mpi.optim._gradients import Gradients
 from gossip_mpi.optim._rule import Agent, Rule
 
+_States = dict[Tensor, dict[str, Tensor]]
 _OWN, _NEXT, _REFERENCE = "own message", "next message", "shared reference"
 
 
@@ -23,7 +24,9 @@ class _Case(NamedTuple):
     """All that tells one pass from another in a step."""
 
     group: int
+    # Whether the rule may leave these pieces out, and whether this rank lacks their gradient.
     idle: bool
+    unused: bool
     dtype: torch.dtype
     device: torch.device
     # That of the message, and whether its "model" parts are sent less a reference.
@@ -50,7 +53,10 @@ class Arithmetic:
         """`numbers` are the plain values of `v`, for each group."""
         self._rule, self._agent, self._layout, self._numbers = rule, agent, layout, numbers
         self._gradients, self._references = gradients, references
-        self._is_idle: Callable[[Tensor], bool] = gradients.is_idle
+        # Where ranks are kept equal, the parameters that no rank has used.
+        self._idle: set[Tensor] | None = None
+        # State that is made for a message stays here, since only `finish` may change any.
+        self._made: _States = {}
         self._passes: dict[_Case, Pass] = {}
 
     def used(self) -> list[bool]:
@@ -60,7 +66,7 @@ class Arithmetic:
     def restrict(self, used: Sequence[bool]) -> None:
         if self._rule.keeps_ranks_equal:
             unused = itertools.compress(self._layout.params, (not flag for flag in used))
-            self._is_idle = set(unused).__contains__
+            self._idle = set(unused)
 
     def message(self, bucket: Bucket, z: Tensor, *, compare: bool = False) -> Flags:
         return self._run(bucket, None, z, finishes=False, compare=compare)
@@ -82,15 +88,18 @@ class Arithmetic:
         wire = next((flat.dtype for flat in messages.values()), bucket.dtype)
         columns = partial(self._column, bucket, messages, wire, finishes)
 
-        runs: dict[tuple[int, bool, bool], list[Piece]] = {}
-        is_idle, references = self._is_idle, self._references
+        runs: dict[tuple[int, bool, bool, bool], list[Piece]] = {}
+        is_idle, references = self._gradients.is_idle, self._references
         for piece in bucket.pieces:
-            relative = bool(references) and piece.param in references
-            runs.setdefault((piece.group, is_idle(piece.param), relative), []).append(piece)
+            unused, relative = is_idle(piece.param), bool(references) and piece.param in references
+            idle = unused if self._idle is None else piece.param in self._idle
+            runs.setdefault((piece.group, idle, unused, relative), []).append(piece)
         flags = Flags()
-        for (group, idle, relative), pieces in runs.items():
+        for (group, idle, unused, relative), pieces in runs.items():
             where = bucket.dtype, bucket.device, wire, relative
-            case = _Case(group, idle, *where, weights, theirs, finishes, z is not None, compare)
+            case = _Case(
+                group, idle, unused, *where, weights, theirs, finishes, z is not None, compare
+            )
             if not (known := self._passes.get(case)):
                 function = partial(
                     _compute, self._rule, self._gradients, self._numbers[group], case
@@ -118,22 +127,23 @@ class Arithmetic:
             return Shaped(
                 self._gradients.of if name == "g" else self._gradients.whole, bucket.dtype
             )
-        return Shaped(partial(_state, self._agent.state, name, keeps), bucket.dtype)
+        states = self._agent.state
+        return Shaped(partial(_state, states, states if keeps else self._made, name), bucket.dtype)
 
 
 def _itself(param: Tensor) -> Tensor:
     return param
 
 
-def _state(
-    states: dict[Tensor, dict[str, Tensor]], name: str, keeps: bool, param: Tensor
-) -> Tensor:
+def _state(states: _States, new: _States, name: str, param: Tensor) -> Tensor:
+    """A parameter's tensor of this name. One that has to be made or converted goes into `new`."""
     tensor = states.get(param, {}).get(name)
-    if tensor is None or tensor.dtype != param.dtype or tensor.layout != param.layout:
-        tensor = torch.zeros_like(param) if tensor is None else tensor.to_dense().to(param.dtype)
-        if keeps:
-            states.setdefault(param, {})[name] = tensor
-    return tensor
+    if tensor is not None and tensor.dtype == param.dtype and tensor.layout == param.layout:
+        return tensor
+    if new is states or name not in new.get(param, ()):
+        made = torch.zeros_like(param) if tensor is None else tensor.to_dense().to(param.dtype)
+        new.setdefault(param, {})[name] = made
+    return new[param][name]
 
 
 class _Values:
@@ -151,7 +161,7 @@ class _Values:
         value: Any
         if name == "x" or name in self._rule.state:
             value = frame.read(name)
-        elif name in ("g", "raw_g") and case.idle:
+        elif name in ("g", "raw_g") and case.unused:
             value = frame.zeros()
         elif name == "raw_g":
             value = self._gradients.unscaled(frame.read("g"))
@@ -210,6 +220,8 @@ def _compute(
     model = rule.message_parts.index("model") if "model" in rule.message_parts else None
     if case.finishes:
         if follows:
+            if numbers["weight_decay"] or gradients.are_whole:
+                v.g  # noqa: B018  # It depends on x, which the rule is about to change.
             rule.finish(v, _bundle([v._pull(part) for part in v._parts]))
         elif model is not None and case.weights:
             v.x.add_(v._pull(model))

@@ -53,7 +53,9 @@ class Gradients:
         return self._dense[param]
 
     def unscaled(self, g: Tensor) -> Tensor:
-        return g if self._factor is None else g * self._factor
+        if self._factor is None:
+            return g
+        return g * (self._factor.to(g.device) if isinstance(g, Tensor) else self._factor)
 
     def whole(self, param: Tensor) -> Tensor:
         if param not in self._whole:

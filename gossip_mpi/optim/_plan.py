@@ -94,7 +94,9 @@ class Planner:
                 self._last.exchange.mixer.fail("the optimizer's parameters have changed")
             # The old buffers go first, so that memory never holds both.
             self.connection = self._last = None
-            return Connection(plan, Exchange(make_mixer(plan.layout), self._agent.name))
+            made = Connection(plan, Exchange(make_mixer(plan.layout), self._agent.name))
+            # Set here, so that a loss in the agreement that follows drops it again.
+            self.connection = self._last = made
+            return made
 
-        self.connection = self._last = self._team.together(regrouping)
-        return self.connection
+        return self._team.together(regrouping)

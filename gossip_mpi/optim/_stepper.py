@@ -241,7 +241,8 @@ class Stepper:
             return self.planner.connection
         self.early = self.planner.connection = None
         connection = self.planner.connect(plan, self._mixer)
-        self.regrouped, self._unequal = self.team.survives, False
+        self.regrouped = self.team.survives
+        self._unequal &= not self.planner.connection
         force = self.options.overlap == "force"
         gains = self.options.overlap and connection.exchange.mixer.gains_from_early
         if (force or gains) and self.wire.plain and not self.inner:

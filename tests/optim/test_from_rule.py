@@ -200,3 +200,40 @@ def test_around_a_torch_optimizer_its_state_is_saved_too(shared_path):
     train(expected, dense.Dense(recursion, expected.parameters(), "star", ADAMW), range(6))
     for state in saved, resumed:
         assert_close(train(*state.values(), range(3, 6)), expected)
+
+
+class PullFirst(gm.optim.Rule):
+    def message(self, v, z):
+        z.copy_(v.x - v.lr * v.g)
+
+    def finish(self, v, pull):
+        v.x.add_(pull).add_(v.g, alpha=-v.lr)
+
+
+@pytest.mark.mpi
+@pytest.mark.ranks(3)
+def test_the_decay_in_g_is_that_of_x_before_the_step():
+    model, expected = mlp(), mlp()
+    opt = gm.optim.FromRule(model.parameters(), **SGD, rule=PullFirst(), topology="star")
+    dense = reference("DSGD", expected.parameters(), "star")
+    assert_close(train(model, opt, range(4)), train(expected, dense, range(4)))
+
+
+@pytest.mark.mpi
+@pytest.mark.ranks(3)
+def test_where_ranks_are_kept_equal_a_rank_without_a_gradient_reads_zero():
+    class OwnBesideMean(gm.optim.Rule):
+        state, message_parts, keeps_ranks_equal = ("own",), ("gradient",), True
+
+        def message(self, v, z):
+            z.copy_(v.g)
+
+        def finish(self, v, pull):
+            v.own.add_(v.g)
+            v.x.sub_(v.mixed)
+
+    x = torch.nn.Parameter(torch.zeros(1))
+    opt = gm.optim.FromRule([x], 1.0, rule=OwnBesideMean(), topology="complete")
+    x.grad = torch.full([1], 3.0) if gm.rank() else None
+    opt.step()
+    assert (x.item(), opt.state[x]["own"].item()) == (-2, 3 if gm.rank() else 0)
