@@ -68,7 +68,7 @@ class Exchange:
                 found[bucket] = self._write(bucket, writer)
                 self._send(bucket)
         # Users edit gradients after backward in ways that leave no trace.
-        with span("check"):
+        with span("send"):
             for bucket in early:
                 sent = wire.blank(bucket, self.round.outbox(bucket))
                 found[bucket] = writer.message(bucket, sent, compare=True)
