@@ -108,15 +108,43 @@ def test_no_rank_shares_memory_if_one_cannot(ring, monkeypatch, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_staged_span_reaches_computation_only_when_it_is_admitted(ring, monkeypatch):
+def test_a_staged_buffer_reaches_computation_only_when_it_is_admitted(ring, monkeypatch):
     channel, ahead, behind = ring
     monkeypatch.setenv("GOSSIP_MPI_STAGING", "1")
     outbox, inbox = staging.Buffer(torch.arange(4.0) + gm.rank()), staging.Buffer(torch.zeros(4))
-    span = slice(1, 3)
     wait(
-        channel.send(outbox.wire[span], ahead, 0, outbox.export(span)),
-        channel.receive(inbox.wire[span], behind, 0, inbox.vacate()),
+        channel.send(outbox.wire, ahead, 0, outbox.export()),
+        channel.receive(inbox.wire, behind, 0, inbox.vacate()),
     )
     assert not inbox.tensor.any()
-    inbox.admit(span)
-    assert inbox.tensor.tolist() == [0, 1 + behind, 2 + behind, 0]
+    assert inbox.admit().tolist() == [behind + i for i in range(4)]
+
+
+def test_a_transfer_starts_only_after_those_that_it_names(ring):
+    channel, ahead, behind = ring
+    first, second = bytearray(1), bytearray(1)
+    earlier = channel.receive(first, behind, 0)
+    later = channel.receive(second, behind, 1, after=[earlier])
+    wait(channel.send(b"b", ahead, 1))
+    world().poll()
+    assert not later.requests
+    gm.barrier()
+    wait(channel.send(b"a", ahead, 0), later)
+    assert first + second == b"ab"
+
+
+def test_arithmetic_does_not_hold_the_lock_that_progress_needs(ring):
+    def other_thread():
+        with world().progress.lock:
+            reached.set()
+
+    def work():
+        threading.Thread(target=other_thread).start()
+        found.append(reached.wait(10))
+
+    def steps():
+        yield work
+
+    reached, found = threading.Event(), []
+    wait(ring[0].spawn(steps(), 0))
+    assert found == [True]
