@@ -38,11 +38,13 @@ class Plan:
                     f"{names[first]} and {names[alias]} share their memory; put them in one group"
                 )
             self.sharing.setdefault(first, [first]).append(alias)
-        # A lone rank steps them one after the other, as torch does.
+        # A lone rank gives torch's bits. So it steps parameters one by one if they share memory, or
+        # have 16 bits, where a CPU's rounding depends on a number's place in its tensor.
         storages = [param.untyped_storage().data_ptr() for param in trained if param.numel()]
-        apart = agent.size == 1 and len(set(storages)) < len(storages)
+        narrow = any(param.is_cpu and param.itemsize == 2 for param in trained)
+        apart = agent.size == 1 and (narrow or len(set(storages)) < len(storages))
         entries = [Entry(*pair) for pair in trained.items() if pair[0] not in found]
-        self.layout = Layout(entries, whole=whole, apart=apart)
+        self.layout = Layout(entries, whole=whole or apart, apart=apart)
 
         devices: list[torch.device] = list(dict.fromkeys(param.device for param in trained))
         places = {param: place for place, param in enumerate(names)}

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import gossip_mpi as gm
-from gossip_mpi._engine import kernels, layout, native
+from gossip_mpi._engine import kernels, native
 from tests.optim.table import (
     EARLY,
     NATIVE,
@@ -97,9 +97,7 @@ def test_local_steps_and_exact_averages(name, every):
 @pytest.mark.ranks(1)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
 @pytest.mark.parametrize("name", [name for name, row in TABLE.items() if row.plain_alone])
-def test_one_rank_is_the_torch_optimizer(name, dtype, monkeypatch):
-    # In 16 bits, torch's own rounding depends on a number's place in its tensor.
-    monkeypatch.setattr(layout, "PIECE_NUMBERS", (1000, 1000))
+def test_one_rank_is_the_torch_optimizer(name, dtype):
     arguments = TABLE[name].arguments
     sgd = {k: v for k, v in arguments.items() if k not in ("variant", "mixing_rate")}
     model, expected = mlp(dtype), mlp(dtype)
