@@ -125,11 +125,11 @@ def test_a_transfer_starts_only_after_those_that_it_names(ring):
     first, second = bytearray(1), bytearray(1)
     earlier = channel.receive(first, behind, 0)
     later = channel.receive(second, behind, 1, after=[earlier])
-    wait(channel.send(b"b", ahead, 1))
+    sent = channel.send(b"b", ahead, 1)
     world().poll()
     assert not later.requests
     gm.barrier()
-    wait(channel.send(b"a", ahead, 0), later)
+    wait(channel.send(b"a", ahead, 0), sent, later)
     assert first + second == b"ab"
 
 
