@@ -71,7 +71,7 @@ def test_bad_input(arguments, message, capsys):
 def test_all_built_in_graphs_without_starting_mpi():
     source = (
         "from gossip_mpi.cli import main; main(['topology', '-n', '4']);"
-        "from mpi4py import MPI; print('started', MPI.Is_initialized())"
+        "import sys; print('started', 'mpi4py.MPI' in sys.modules)"
     )
     output = run([sys.executable, "-c", source]).stdout
     assert all(name in output for name in topology.names()) and "started False" in output

@@ -3,7 +3,9 @@
 import re
 
 import pytest
+import torch
 
+import gossip_mpi as gm
 from tests.launching import ROOT, mpiexec, run
 
 
@@ -21,7 +23,20 @@ def test_a_new_algorithm_runs_both_ways_as_the_docs_show_it():
     assert all(float(a) == pytest.approx(float(b), abs=2e-5) and float(a) < 0.3 for a, b in losses)
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/new-algorithms.md").read_text(), re.S)
     source = (ROOT / "examples/new_algorithm.py").read_text()
-    assert len(blocks) == 3 and all(block in source for block in blocks)
+    others = [block for block in blocks if block not in source]
+    assert (len(blocks), len(others)) == (5, 2)
+    names = {"gm": gm, "torch": torch}
+    exec("".join(others), names)
+    rule = names["Tracking"]()
+    rule.wire_codec = names["Bytes"]()
+    simulation = gm.simulate(
+        torch.nn.Linear(1, 1, bias=False),
+        lambda model: gm.optim.FromRule(model.parameters(), 0.1, rule=rule, topology="star"),
+        size=3,
+    )
+    for _ in range(150):
+        simulation.step(lambda model, target: (model.weight - target).square().sum(), [0, 1, 5])
+    assert simulation.agent(2).weight.item() == pytest.approx(2, abs=1e-3)
 
 
 def test_the_listener_gets_the_parameters_and_a_gradient_as_noisy_as_sigma(tmp_path):

@@ -94,7 +94,8 @@ def takes(name, option):
 
 def ours(name, params, topology=None, inner=None, **options):
     """Options that change no result are left out where the optimizer lacks them."""
-    arguments = TABLE[name].arguments | {"topology": topology or TABLE[name].graphs[0]} | options
+    topology = TABLE[name].graphs[0] if topology is None else topology
+    arguments = TABLE[name].arguments | {"topology": topology} | options
     for option in "topology", "overlap", "shared_memory", "grad_scaler":
         if not takes(name, option):
             arguments.pop(option, None)
