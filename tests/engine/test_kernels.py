@@ -61,7 +61,7 @@ def through_a_pass(function, rows, dtype, out, compare=False):
     columns = {"z": out, **dict(enumerate(rows.clone()))}.__getitem__
     compiled = Pass(compute, bucket, columns)
     compiled.run(bucket, bucket.pieces, columns, flags := Flags())
-    return compiled.fused, flags
+    return compiled._program is not None, flags
 
 
 def assert_same(found, expected, rtol=0):
