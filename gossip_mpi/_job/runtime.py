@@ -54,13 +54,13 @@ def init(comm: Any = None, *, timeout: float = 1800, survive: bool = False) -> N
         return
     launch_check.check_before_mpi()
 
-    from gossip_mpi._job import ending
+    from gossip_mpi._job import ending, fate
     from gossip_mpi._job.world import World
     from gossip_mpi._transport import library
 
     if comm is not None and not (isinstance(comm, library.MPI.Intracomm) and comm):
         raise TypeError(f"comm is {comm!r}; give an mpi4py intracommunicator that has this rank")
-    library.start(max(timeout, _LEAST_START_SECONDS))
+    library.start(max(timeout, _LEAST_START_SECONDS), lambda: fate.tell(fate.ABORTING, 1))
     launch_check.check_world(library.MPI.COMM_WORLD.Get_size(), library.version())
     _comm = library.MPI.COMM_WORLD if comm is None else comm
     if survive := survive and _comm.Get_size() > 1:

@@ -50,7 +50,7 @@ else:
 SURVIVAL_FLAGS = "--with-ft", "ulfm", "--mca", "async_mpi_finalize", "1"
 
 
-def start(timeout: float) -> None:
+def start(timeout: float, before_giving_up: Callable[[], object]) -> None:
     if MPI.Is_finalized():
         raise GossipError("MPI has been finalized, and cannot start again; call gm.init() earlier")
     if MPI.Is_initialized():
@@ -63,6 +63,7 @@ def start(timeout: float) -> None:
             file=sys.stderr,
             flush=True,
         )
+        before_giving_up()
         os._exit(1)
 
     _avoid_ucx_under_srun()

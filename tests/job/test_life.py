@@ -29,6 +29,18 @@ gm.init()
     assert job.returncode != 0 and words in job.stdout, job.stdout
 
 
+def test_a_rank_that_dies_in_mid_sentence_to_mpiexec_ends_the_job():
+    source = """
+import os, time
+if os.environ.get("PMI_RANK", os.environ.get("OMPI_COMM_WORLD_RANK")) == "1":
+    time.sleep(600)
+if "PMI_FD" in os.environ:
+    os.write(int(os.environ["PMI_FD"]), b"mcmd=spawn\\n")
+os._exit(1)
+"""
+    assert run([*RUN, "-n", "2", sys.executable, "-c", source], timeout=40).returncode != 0
+
+
 def test_init_has_a_deadline_for_a_rank_that_never_calls_it():
     source = """
 import os, time, gossip_mpi as gm
