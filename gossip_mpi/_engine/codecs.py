@@ -5,13 +5,18 @@ from __future__ import annotations
 import functools
 import math
 from abc import ABC, abstractmethod
-from typing import Protocol
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from gossip_mpi._engine import packing
 from gossip_mpi._engine.layout import Bucket
+from gossip_mpi._engine.packing import Bits, Flat, Packed
+
+# The values of `compression` that the kernels read and write in place.
+BITS = {"int8": Bits(8), "int4": Bits(4)}
 
 
 class Codec(ABC):
@@ -19,6 +24,9 @@ class Codec(ABC):
 
     The shapes and dtypes of what `encode` returns must follow from those of its argument.
     """
+
+    # Otherwise it gets a whole bucket, however that cuts the parameters.
+    _by_parameter = True
 
     @abstractmethod
     def encode(self, flat: Tensor) -> list[Tensor]:
@@ -44,6 +52,32 @@ class TopK(Codec):
         return values.new_zeros(length).index_put_((places,), values)
 
 
+class BlockTopK(Codec):
+    """The largest of every 4,096 numbers, each in 4 bits beside its place in 12."""
+
+    _by_parameter = False
+    _BLOCK = 1 << 12
+
+    def __init__(self, fraction: float) -> None:
+        self._fraction = fraction
+
+    def encode(self, flat: Tensor) -> list[Tensor]:
+        count, width = self._shape(len(flat))
+        blocks = torch.nn.functional.pad(flat, (0, count * width - len(flat))).view(count, width)
+        places = blocks.abs().topk(math.ceil(self._fraction * width), sorted=False).indices
+        scales, codes = packing.quantized(blocks.gather(1, places), Bits(4))
+        return [scales, codes.short() << 12 | places.short()]
+
+    def decode(self, parts: list[Tensor], length: int) -> Tensor:
+        scales, words = parts
+        values, places = (words >> 12) * scales.float(), (words & self._BLOCK - 1).long()
+        return values.new_zeros(self._shape(length)).scatter_(1, places, values).view(-1)[:length]
+
+    def _shape(self, length: int) -> tuple[int, int]:
+        count = -(-length // self._BLOCK)
+        return count, -(-length // count)
+
+
 class Sign(Codec):
     """One bit for each number, and their mean size."""
 
@@ -57,72 +91,92 @@ class Sign(Codec):
         return torch.where(negative.to(size.device), -size, size)
 
 
-class Wire(Protocol):
-    """Maps a bucket's message, a flat tensor with its parts end to end, to bytes and back."""
+class Wire:
+    """Maps a bucket's message, with its parts end to end, to bytes and back.
 
-    # Whether the bytes are the numbers themselves, so that they can be cut, summed and compared.
-    plain: bool
+    This one sends the numbers as they are, or in 16 bits.
+    """
 
-    def dtype(self, dtype: torch.dtype) -> torch.dtype:
-        """That of the message, for parameters of this one."""
-
-    def nbytes(self, bucket: Bucket) -> int: ...
-
-    def blank(self, bucket: Bucket, data: Tensor) -> Tensor:
-        """Where to write the message. `seal` then makes `data` of it."""
-
-    def seal(self, bucket: Bucket, message: Tensor, data: Tensor) -> None: ...
-
-    def read(self, bucket: Bucket, data: Tensor) -> Tensor: ...
-
-
-class Rounded:
-    """The numbers as they are, or in 16 bits. Kernels read and write these bytes in place."""
-
+    # Whether the bytes are the numbers themselves, so that they can be cut anywhere and summed.
     plain = True
+    # Whether kernels read and write the bytes, with no copy in between.
+    in_place = True
+    # What the layout must do for it: keep each parameter in one piece, or pad the pieces.
+    needs_whole, align = False, 1
 
-    def __init__(self, parts: int, narrow: torch.dtype | None) -> None:
-        self._parts, self._narrow = parts, narrow
+    def __init__(self, parts: int, narrow: torch.dtype | None = None) -> None:
+        self.parts, self._narrow = parts, narrow
 
     def dtype(self, dtype: torch.dtype) -> torch.dtype:
-        return (
-            self._narrow
-            if self._narrow and dtype.is_floating_point and dtype.itemsize > 2
-            else dtype
-        )
+        """One that holds the message exactly, for parameters of this one."""
+        return self._narrow if self._narrow and self.rounds(dtype) else dtype
+
+    def rounds(self, dtype: torch.dtype) -> bool:
+        """Whether each number loses precision."""
+        return bool(self._narrow) and dtype.is_floating_point and dtype.itemsize > 2
 
     def nbytes(self, bucket: Bucket) -> int:
-        return self._parts * bucket.length * self.dtype(bucket.dtype).itemsize
+        return self.parts * bucket.length * self.dtype(bucket.dtype).itemsize
 
-    def read(self, bucket: Bucket, data: Tensor) -> Tensor:
+    def read(self, bucket: Bucket, data: Tensor) -> Flat:
         return data.view(self.dtype(bucket.dtype))
 
-    blank = read
+    def blank(self, bucket: Bucket, data: Tensor) -> Flat:
+        """Where a kernel writes the message. `seal` then makes `data` of it."""
+        return self.read(bucket, data)
 
-    def seal(self, bucket: Bucket, message: Tensor, data: Tensor) -> None:
+    def seal(self, bucket: Bucket, message: Any, data: Tensor) -> None:
         pass
 
+    def numbers(self, bucket: Bucket, data: Tensor) -> Tensor:
+        flat = self.read(bucket, data)
+        return flat.unpacked().to(self.dtype(bucket.dtype)) if isinstance(flat, Packed) else flat
 
-class Encoded:
-    """Each parameter's message through a `Codec`."""
 
-    plain = False
+class Quantized(Wire):
+    """Real numbers in 8 or 4 bits."""
+
+    plain, align = False, packing.BLOCK
+
+    def __init__(self, parts: int, bits: Bits) -> None:
+        super().__init__(parts)
+        self._bits = bits
+
+    def dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return torch.promote_types(dtype, torch.float32)
+
+    def rounds(self, dtype: torch.dtype) -> bool:
+        return dtype.is_floating_point
+
+    def nbytes(self, bucket: Bucket) -> int:
+        count = self.parts * bucket.length
+        return self._bits.nbytes(count) if self.rounds(bucket.dtype) else super().nbytes(bucket)
+
+    def read(self, bucket: Bucket, data: Tensor) -> Flat:
+        return Packed(data, self._bits) if self.rounds(bucket.dtype) else super().read(bucket, data)
+
+
+class Encoded(Wire):
+    """The message through a `Codec`."""
+
+    plain = in_place = False
 
     def __init__(self, parts: int, codec: Codec) -> None:
-        self._parts, self._codec = parts, codec
+        super().__init__(parts)
+        self._codec, self.needs_whole = codec, codec._by_parameter
         self._forms = functools.cache(functools.partial(_forms, codec))
 
     def dtype(self, dtype: torch.dtype) -> torch.dtype:
-        return dtype
+        return dtype if self.needs_whole else torch.promote_types(dtype, torch.float32)
 
     def nbytes(self, bucket: Bucket) -> int:
         return sum(size for forms in self._all_forms(bucket) for size, _, _ in forms)
 
     def blank(self, bucket: Bucket, data: Tensor) -> Tensor:
-        return data.new_empty(self._parts * bucket.length, dtype=bucket.dtype)
+        return data.new_zeros(self.parts * bucket.length, dtype=self.dtype(bucket.dtype))
 
     def seal(self, bucket: Bucket, message: Tensor, data: Tensor) -> None:
-        flats = message.view(bucket.dtype.to_real()).split(self._lengths(bucket))
+        flats = message.view(message.dtype.to_real()).split(self._lengths(bucket))
         encoded = [part.to(data.device) for flat in flats for part in self._codec.encode(flat)]
         if sum(part.nbytes for part in encoded) != len(data):
             raise ValueError(
@@ -138,16 +192,17 @@ class Encoded:
             # A copy is aligned for its dtype.
             parts = [next(chunks).clone().view(dtype).view(shape) for _, dtype, shape in forms]
             flats.append(self._codec.decode(parts, length))
-        return torch.cat(flats).to(bucket.dtype.to_real()).view(bucket.dtype)
+        dtype = self.dtype(bucket.dtype)
+        return torch.cat(flats).to(dtype.to_real()).view(dtype)
 
     def _lengths(self, bucket: Bucket) -> list[int]:
-        return [
-            piece.length * (1 + bucket.dtype.is_complex) for piece in bucket.pieces
-        ] * self._parts
+        runs = bucket.pieces if self.needs_whole else [bucket]
+        return [run.length * (1 + bucket.dtype.is_complex) for run in runs] * self.parts
 
     def _all_forms(self, bucket: Bucket) -> list[list[tuple[int, torch.dtype, torch.Size]]]:
         return [
-            self._forms(n, bucket.dtype.to_real(), bucket.device) for n in self._lengths(bucket)
+            self._forms(n, self.dtype(bucket.dtype).to_real(), bucket.device)
+            for n in self._lengths(bucket)
         ]
 
 

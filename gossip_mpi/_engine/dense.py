@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Collection, Iterator
 
 import numpy as np
@@ -26,20 +27,18 @@ class Table:
             for b in layout.buckets
         ]
         self.said: dict[int, Closing] = {}
-        self._number: int | None = None
+        self._count = 0
 
-    def mixed(self, number: int) -> tuple[list[tuple[Tensor, ...]], list[bool]]:
-        """Wz for each bucket and agent, and which parameters any agent has used."""
-        if number != self._number:
+    def mixed(self, count: int, number: int) -> tuple[list[tuple[Tensor, ...]], list[bool]]:
+        """In round `count`: Wz by bucket and agent, and which parameters any agent has used."""
+        if count != self._count:
             used = np.any([closing.used for closing in self.said.values()], axis=0).tolist()
-            self._number, self._mixed = (
-                number,
-                ([self._mix(b, number) for b in self._buckets], used),
-            )
+            self._count = count
+            self._mixed = [self._mix(bucket, number) for bucket in self._buckets], used
         return self._mixed
 
     def _mix(self, bucket: Bucket, number: int) -> tuple[Tensor, ...]:
-        sent = torch.stack([self._wire.read(bucket, row) for row in self.rows[bucket.index]])
+        sent = torch.stack([self._wire.numbers(bucket, row) for row in self.rows[bucket.index]])
         return _mixed(sent, bucket, self._topology, number).unbind()
 
 
@@ -68,15 +67,15 @@ class DenseMixer(Mixer):
 
     def __init__(self, layout: Layout, wire: Wire, table: Table, rank: int) -> None:
         super().__init__(layout, wire)
-        self.table, self.rank = table, rank
+        self.table, self.rank, self._counts = table, rank, itertools.count(1)
 
     def begin(self, number: int) -> Round:
-        return _Round(self, number)
+        return _Round(self, next(self._counts), number)
 
 
 class _Round(Round):
-    def __init__(self, mixer: DenseMixer, number: int) -> None:
-        self._mixer, self._number, self.notes = mixer, number, {}
+    def __init__(self, mixer: DenseMixer, count: int, number: int) -> None:
+        self._mixer, self._which, self.notes = mixer, (count, number), {}
 
     def outbox(self, bucket: Bucket) -> Tensor:
         return self._mixer.table.rows[bucket.index][self._mixer.rank]
@@ -89,7 +88,7 @@ class _Round(Round):
 
     def arrivals(self) -> Iterator[tuple[Bucket, Inputs]]:
         mixer = self._mixer
-        mixed, self.used = mixer.table.mixed(self._number)
+        mixed, self.used = mixer.table.mixed(*self._which)
         for bucket, rows in zip(mixer.layout.buckets, mixed, strict=True):
             own = mixer.wire.read(bucket, self.outbox(bucket))
             yield bucket, Inputs(own, [(self._closing.rate, rows[mixer.rank])])
@@ -118,7 +117,7 @@ class StackMixer(Mixer, Round):
 
     def arrivals(self) -> Iterator[tuple[Bucket, Inputs]]:
         for bucket in self.layout.buckets:
-            own = self.wire.read(bucket, self.outbox(bucket))
+            own = self.wire.numbers(bucket, self.outbox(bucket))
             stacks = own.split(
                 [piece.length for piece in bucket.pieces] * (len(own) // bucket.length)
             )

@@ -39,11 +39,12 @@ class EarlySender:
         self._rest = self._next_rest = 0
         self._explained = False
 
-        buckets_of: dict[Tensor, dict[Bucket, None]] = {}
-        for bucket in layout.buckets:
+        self._buckets = layout.all_buckets
+        buckets_of: dict[Tensor, dict[int, None]] = {}
+        for number, bucket in enumerate(self._buckets):
             for piece in bucket.pieces:
-                buckets_of.setdefault(piece.param, {})[bucket] = None
-        self._fired = [0] * len(layout.buckets)
+                buckets_of.setdefault(piece.param, {})[number] = None
+        self._fired = [0] * len(self._buckets)
         self._expected = self._fired.copy()
         self._history: deque[list[int]] = deque(maxlen=_REMEMBERED_STEPS)
         hooks = []
@@ -52,17 +53,17 @@ class EarlySender:
                 _owners[param] = weakref.ref(self)
                 hook = partial(_on_gradient, weakref.ref(self), list(buckets))
                 hooks.append(param.register_post_accumulate_grad_hook(hook))
-                for bucket in buckets:
+                for number in buckets:
                     # Otherwise the first step only counts, to learn how the loop accumulates.
-                    self._expected[bucket.index] += force
+                    self._expected[number] += force
         weakref.finalize(self, lambda: [hook.remove() for hook in hooks]).atexit = False
 
-    def count(self, buckets: list[Bucket]) -> None:
+    def count(self, buckets: list[int]) -> None:
         with self._lock:
-            for bucket in buckets:
-                self._fired[bucket.index] += 1
-                if self._fired[bucket.index] == self._expected[bucket.index] and not self._rest:
-                    self._ready.append(bucket)
+            for number in buckets:
+                self._fired[number] += 1
+                if self._fired[number] == self._expected[number] and not self._rest:
+                    self._ready.append(self._buckets[number])
             if self._ready and (send := self._send()):
                 with torch.no_grad():
                     send(self._ready)
@@ -98,7 +99,7 @@ def disown(params: list[Tensor]) -> None:
         _owners.pop(param, None)
 
 
-def _on_gradient(owner: weakref.ref[EarlySender], buckets: list[Bucket], param: Tensor) -> None:
+def _on_gradient(owner: weakref.ref[EarlySender], buckets: list[int], param: Tensor) -> None:
     sender = owner()
     if sender and not sender.paused and _owners.get(param) is owner:
         sender.count(buckets)

@@ -6,23 +6,23 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
-from torch import Tensor
-
 from gossip_mpi._engine.kernels import Flags
 from gossip_mpi._engine.layout import Bucket
 from gossip_mpi._engine.mixer import Closing, Inputs, Mixer, Round
+from gossip_mpi._engine.packing import Flat
+from gossip_mpi._engine.schedule import Turn
 from gossip_mpi._engine.trace import span
 from gossip_mpi._job.ending import UNEVEN_STEPS_CURE
 from gossip_mpi._transport.channel import Activity
 
 
 class Writer(Protocol):
-    def message(self, bucket: Bucket, z: Tensor, *, compare: bool = False) -> Flags:
+    def message(self, bucket: Bucket, z: Flat, *, compare: bool = False) -> Flags:
         """Writes the bucket's message into `z`, or compares the two. It changes nothing else."""
 
 
 class Finisher(Protocol):
-    def finish(self, bucket: Bucket, inputs: Inputs, z: Tensor | None = None) -> Flags:
+    def finish(self, bucket: Bucket, inputs: Inputs, z: Flat | None = None) -> Flags:
         """Updates the bucket, and in the same pass writes its next message into `z`."""
 
     def restrict(self, used: Sequence[bool]) -> None:
@@ -33,24 +33,29 @@ class Exchange:
     def __init__(self, mixer: Mixer, name: str) -> None:
         self.mixer, self.layout, self._name = mixer, mixer.layout, name
         self.round: Round | None = None
+        # The buckets that the round carries, in the places of those that the mixer knows.
+        self.fragment = self.layout.buckets
         self.sent: set[Bucket] = set()
         # Whether the last `publish` found that a bucket had changed since it was sent.
         self.resent = False
         # This rank's note in the last round that has ended, and those that it heard.
         self.notes: tuple[Sequence[float], dict[int, Sequence[float]]] = (), {}
 
-    def open(self, number: int, step: int) -> Round:
-        """Begins the round that ends in `step`, unless that is done already."""
+    def open(self, turn: Turn) -> Round:
+        """Begins this round, unless that is done already."""
         if not self.round:
-            self._announce(step)
-            self.round = self.mixer.begin(number)
+            self._announce(turn.step)
+            self.fragment = self.layout.fragments[turn.fragment]
+            self.round = self.mixer.begin(turn.number)
             self.round.listen()
         return self.round
 
     def send_early(self, bucket: Bucket, writer: Writer) -> bool:
-        """Sends a provisional bucket, unless that would mean waiting."""
+        """Sends a provisional bucket if the round carries it. Returns False in place of waiting."""
         assert self.round
-        if not self.mixer.are_done(self.round.busy(bucket)):
+        if bucket is not self.fragment[bucket.index]:
+            return True
+        if not self.mixer.are_done(self.round.busy(bucket := self.layout.buckets[bucket.index])):
             return False
         with span("send"):
             self._write(bucket, writer)
@@ -71,11 +76,11 @@ class Exchange:
         with span("send"):
             for bucket in early:
                 sent = wire.blank(bucket, self.round.outbox(bucket))
-                found[bucket] = writer.message(bucket, sent, compare=True)
+                found[bucket] = writer.message(self.fragment[bucket.index], sent, compare=True)
         Flags.fetch(list(found.values()))
-        if broken := [bucket for bucket, flags in found.items() if not flags.finite]:
+        if broken := [self.fragment[b.index] for b, flags in found.items() if not flags.finite]:
             return broken
-        stale = [bucket for bucket in early if found[bucket].differs or not wire.plain]
+        stale = [bucket for bucket in early if found[bucket].differs or not wire.in_place]
         for bucket in stale:
             self.mixer.wait(self.round.busy(bucket))
             with span("send"):
@@ -84,13 +89,17 @@ class Exchange:
         self.resent, self._note = bool(stale), closing.note
         return []
 
-    def collect(self, finisher: Finisher) -> None:
+    def collect(self, finisher: Finisher, *, sends_soon: bool) -> None:
         """Finishes each bucket as it arrives."""
+        assert self.round
+        ending = self.round
         for bucket, inputs in self._arrivals(finisher):
+            if sends_soon:
+                ending.recycle(bucket)
             with span("mix"):
-                finisher.finish(bucket, inputs)
+                finisher.finish(self.fragment[bucket.index], inputs)
 
-    def relay(self, finisher: Finisher, closing: Closing, number: int, step: int) -> list[Bucket]:
+    def relay(self, finisher: Finisher, closing: Closing, turn: Turn) -> list[Bucket]:
         """As `collect`, and sends each bucket of the next round at once, so the link stays busy.
 
         Nothing can take these back, so it returns the ones that are not finite, unsent.
@@ -99,7 +108,7 @@ class Exchange:
         ending, wire = self.round, self.mixer.wire
         arrivals = self._arrivals(finisher)
         held: list[tuple[Bucket, Flags]] = []
-        following = self.mixer.begin(number)
+        following = self.mixer.begin(turn.number)
         if self.mixer.interruptible:
             self.mixer.wait([item for b in self.layout.buckets for item in following.busy(b)])
         following.close(closing)
@@ -109,17 +118,17 @@ class Exchange:
             self.mixer.wait(following.busy(bucket))
             with span("mix"):
                 z = wire.blank(bucket, following.outbox(bucket))
-                flags = finisher.finish(bucket, inputs, z)
+                flags = finisher.finish(self.fragment[bucket.index], inputs, z)
                 wire.seal(bucket, z, following.outbox(bucket))
             if held or flags.on_device or not flags.finite:
                 held.append((bucket, flags))
             else:
                 with span("send"):
                     following.send(bucket)
-        self._announce(step)
+        self._announce(turn.step)
         self.round = following
         Flags.fetch([flags for _, flags in held])
-        if broken := [bucket for bucket, flags in held if not flags.finite]:
+        if broken := [self.fragment[b.index] for b, flags in held if not flags.finite]:
             return broken
         for bucket, _ in held:
             following.send(bucket)
@@ -140,7 +149,8 @@ class Exchange:
     def _write(self, bucket: Bucket, writer: Writer) -> Flags:
         assert self.round
         outbox = self.round.outbox(bucket)
-        flags = writer.message(bucket, z := self.mixer.wire.blank(bucket, outbox))
+        z = self.mixer.wire.blank(bucket, outbox)
+        flags = writer.message(self.fragment[bucket.index], z)
         self.mixer.wire.seal(bucket, z, outbox)
         return flags
 

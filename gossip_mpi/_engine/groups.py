@@ -35,15 +35,15 @@ class GroupMixer(RankMixer):
         self.members = range(rank - self.place, rank - self.place + count)
         # Each begins with its successor, so that all do not send to one rank at once.
         self.others = [*self.members[self.place + 1 :], *self.members[: self.place]]
-        self.dtypes = [wire.dtype(bucket.dtype) for bucket in layout.buckets]
+        self.dtypes = [wire.dtype(b.dtype) if wire.plain else torch.uint8 for b in layout.buckets]
         # Gossip must not round the block's mean, or the network's average would drift.
         self.results_dtypes = [
-            collectives.wide(bucket.dtype) if between.size > 1 else dtype
+            collectives.wide(bucket.dtype) if between.size > 1 or not wire.plain else dtype
             for bucket, dtype in zip(layout.buckets, self.dtypes, strict=True)
         ]
         sizes = [
-            size // dtype.itemsize * wider.itemsize
-            for size, dtype, wider in zip(self.sizes, self.dtypes, self.results_dtypes, strict=True)
+            wire.parts * bucket.length * dtype.itemsize
+            for bucket, dtype in zip(layout.buckets, self.results_dtypes, strict=True)
         ]
         # In shared memory there is one result for each bucket, and its owner holds it.
         held = [max(sizes[first : first + count]) for first in range(0, len(sizes), count)]
@@ -68,7 +68,7 @@ class GroupMixer(RankMixer):
 
     def shards(self, bucket: Bucket, data: Tensor, dtype: torch.dtype) -> dict[int, Tensor]:
         """A buffer's part for each owner of the bucket."""
-        if self.near or self.between.size > 1:
+        if self.near or self.between.size > 1 or not self.wire.plain:
             return {self.members[bucket.index % len(self.members)]: data.view(dtype)}
         # An all-reduce over the network cuts it between all, so that all links carry as much.
         return dict(
@@ -178,25 +178,31 @@ class _Round(Round):
             return
         result = results[rank]
         spare = functools.partial(mixer.spare, bucket, like=result)
+        message = functools.partial(mixer.spare, bucket, like=own[rank], dtype=wire)
+        numbers = functools.partial(mixer.wire.numbers, bucket)
         mean = spare("mean", dtype=result.dtype) if mixer.between.size > 1 else result
         if reduce:
             parts = {
                 peer: mixer.near[peer][bucket.index].wire.view(wire)
                 if mixer.near
-                else spare(peer, dtype=wire)
+                else message(peer)
                 for peer in mixer.others
             }
             yield swap(offers, parts)
             terms = [parts.get(peer, own[rank]) for peer in mixer.members]
-            yield lambda: collectives.reduce(terms, "mean", mean, len(terms))
+            yield lambda: collectives.reduce([*map(numbers, terms)], "mean", mean, len(terms))
         if mean is not result:
-            sent = mean if mean.dtype == wire else spare("sent", dtype=wire)
+            sent = mean if mean.dtype == wire else message("sent")
             if sent is not mean:
-                yield lambda: sent.copy_(mean)
-            inbox = {peer: spare(("from", i), dtype=wire) for i, peer in enumerate(self._sources)}
+                yield lambda: mixer.wire.read(bucket, sent).copy_(mean)
+            inbox = {peer: message(("from", i)) for i, peer in enumerate(self._sources)}
             asked = {peer: inbox[peer] for peer in sources}
             yield from collectives.swap(link, sent, self._destinations if reduce else (), asked)
-            theirs = [(weight, inbox[peer]) for peer, weight in self._sources.items()]
-            scratch = spare("scratch", dtype=result.dtype) if theirs[1:] else result
-            yield lambda: collectives.pull(sent, theirs, result, scratch).add_(mean)
+            scratch = spare("scratch", dtype=result.dtype) if len(inbox) > 1 else result
+
+            def gossip() -> None:
+                theirs = [(weight, numbers(inbox[peer])) for peer, weight in self._sources.items()]
+                collectives.pull(numbers(sent), theirs, result, scratch).add_(mean)
+
+            yield gossip
         yield swap(dict.fromkeys(mixer.others, result), answers)

@@ -15,8 +15,9 @@ from torch import Tensor
 
 from gossip_mpi._engine import native
 from gossip_mpi._engine.layout import Bucket, Piece
-from gossip_mpi._engine.native import DIFFERS, NOT_FINITE
+from gossip_mpi._engine.packing import BLOCK, Flat, Packed
 from gossip_mpi._engine.symbols import Recording, Symbol
+from gossip_mpi._engine.vector import DIFFERS, NOT_FINITE, Program
 from gossip_mpi._ops.collectives import wide
 
 _PLAIN = Tensor, torch.nn.Parameter
@@ -29,8 +30,8 @@ class Shaped(NamedTuple):
     dtype: torch.dtype
 
 
-# Finds an operand by its name. A tensor is flat, and as long as the bucket.
-Columns = Callable[[Hashable], Tensor | Shaped]
+# Finds an operand by its name. A flat one is as long as the bucket.
+Columns = Callable[[Hashable], Flat | Shaped]
 
 
 class Frame(Protocol):
@@ -87,7 +88,7 @@ class Pass:
         dtypes = [columns(name).dtype for name in self._names]
         if all(map(native.reads, dtypes)):
             nodes, results = tuple(frame.nodes), tuple(frame.results)
-            self._program = native.Program(bucket.dtype, tuple(dtypes), nodes, results)
+            self._program = Program(bucket.dtype, tuple(dtypes), nodes, results)
 
     def run(self, bucket: Bucket, pieces: list[Piece], columns: Columns, flags: Flags) -> None:
         if self._program:
@@ -96,21 +97,16 @@ class Pass:
             self._function(_Tensors(bucket, block, columns, flags))
 
     def _run_fused(
-        self, program: native.Program, pieces: list[Piece], columns: Columns, flags: Flags
+        self, program: Program, pieces: list[Piece], columns: Columns, flags: Flags
     ) -> list[Piece]:
         """Returns the pieces that the loop cannot address."""
-        operands = [
-            (None, column.data_ptr(), dtype, dtype.itemsize)
-            if isinstance(column, Tensor)
-            else (column.of, 0, dtype, dtype.itemsize)
-            for column, dtype in zip(map(columns, self._names), program.columns, strict=True)
-        ]
+        operands = [_operand(columns(name)) for name in self._names]
         rows, held, others = [], [], []
         for piece in pieces:
             row = [piece.length]
             for give, base, dtype, size in operands:
                 if not give:
-                    row.append(base + piece.start * size)
+                    row.append(base + int(piece.start * size))
                 elif _addressable(tensor := give(piece.param), dtype, piece):
                     row.append(tensor.data_ptr() + piece.offset * size)
                     held.append(tensor)
@@ -121,6 +117,15 @@ class Pass:
                 rows += row
         flags.bits |= native.run(program, rows, self._numbers)
         return others
+
+
+def _operand(column: Flat | Shaped) -> tuple[Any, int, Any, Any]:
+    """What gives its tensors or else its address, its dtype, and the bytes that a number takes."""
+    if isinstance(column, Shaped):
+        return column.of, 0, column.dtype, column.dtype.itemsize
+    if isinstance(column, Packed):
+        return None, column.data.data_ptr(), column.dtype, column.dtype.nbytes(BLOCK) / BLOCK
+    return None, column.data_ptr(), column.dtype, column.itemsize
 
 
 def _addressable(tensor: Tensor, dtype: torch.dtype, piece: Piece) -> bool:
@@ -139,7 +144,7 @@ def _blocks(bucket: Bucket, pieces: list[Piece]) -> Iterator[list[Piece]]:
     for piece in pieces:
         if block and not (
             max(piece.length, block[0].length) <= bucket.limit // 8
-            and piece.start == block[-1].start + block[-1].length
+            and piece.start < block[-1].start + block[-1].length + bucket.align
             and piece.start + piece.length - block[0].start <= bucket.limit
         ):
             yield block
@@ -175,34 +180,47 @@ class _Symbols(Recording):
 class _Tensors:
     def __init__(self, bucket: Bucket, block: list[Piece], columns: Columns, flags: Flags) -> None:
         self._bucket, self._block, self._columns, self._flags = bucket, block, columns, flags
-        self._span = slice(block[0].start, block[-1].start + block[-1].length)
+        self._lengths = [piece.length for piece in block]
+        # The pieces' lengths in a flat operand, each followed by that of its padding.
+        self._padded = [n for length in self._lengths for n in (length, -length % bucket.align)]
+        self._span = slice(block[0].start, block[0].start + sum(self._padded))
 
     def read(self, name: Hashable, *, widened: bool = False) -> Tensor:
-        if not isinstance(column := self._columns(name), Tensor):
+        if isinstance(column := self._columns(name), Shaped):
             parts = [part.reshape(-1) for part in self._parts(column)]
-            flat = parts[0] if len(parts) == 1 else torch.cat(parts)
         else:
-            flat = column[self._span]
+            span = column[self._span]
+            flat = span.unpacked() if isinstance(span, Packed) else span
+            parts = list(flat.split(self._padded)[::2]) if any(self._padded[1::2]) else [flat]
+        flat = parts[0] if len(parts) == 1 else torch.cat(parts)
         dtype = self._bucket.dtype
         return flat.to(self._bucket.device, wide(dtype) if widened else dtype)
 
     def zeros(self) -> Tensor:
-        length = self._span.stop - self._span.start
+        length = sum(self._lengths)
         return torch.zeros(length, dtype=self._bucket.dtype, device=self._bucket.device)
 
     def store(self, name: Hashable, value: Tensor) -> None:
         parts = self._parts(self._columns(name))
         if value.data_ptr() != parts[0].data_ptr():
-            flats = value.split([piece.length for piece in self._block])
+            flats = value.split(self._lengths)
             shaped = [flat.view(part.shape) for flat, part in zip(flats, parts, strict=True)]
             torch._foreach_copy_(parts, shaped)
 
     def emit(self, name: Hashable, value: Tensor, *, compare: bool) -> None:
         column: Any = self._columns(name)
         out = column[self._span]
-        rounded = value.to(out.dtype) if compare else out.copy_(value)
+        if any(gaps := self._padded[1::2]):
+            zeros = value.new_zeros(max(gaps))
+            pairs = zip(value.split(self._lengths), gaps, strict=True)
+            value = torch.cat([each for part, gap in pairs for each in (part, zeros[:gap])])
+        if isinstance(out, Packed):
+            into = Packed(torch.empty_like(out.data), out.dtype) if compare else out
+            tested, rounded, out = value.float(), into.copy_(value).data, out.data
+        else:
+            tested = rounded = value.to(out.dtype) if compare else out.copy_(value)
         # A sum is finite only if every term is, and far cheaper than asking each.
-        bits = (~rounded.sum(dtype=wide(out.dtype)).isfinite()).byte()
+        bits = (~tested.sum(dtype=wide(tested.dtype)).isfinite()).byte()
         if compare:
             bits.add_((rounded.view(torch.uint8) != out.view(torch.uint8)).any(), alpha=DIFFERS)
         if bits.is_cpu:

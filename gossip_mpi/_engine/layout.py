@@ -3,6 +3,9 @@
 Parameters of one dtype and device lie last first in *buckets*, which are sent whole. A *piece* is
 a parameter, or some rows of a large one. The layout follows from shapes alone, so it is the same
 on all ranks whatever their strides.
+
+A round carries one *fragment* of the model. All fragments have buckets of the same lengths, so a
+mixer knows only the first one's, and its buffers serve each in turn.
 """
 
 from __future__ import annotations
@@ -50,32 +53,81 @@ class Bucket:
     device: torch.device
     # No piece is longer, unless a single row is.
     limit: int
+    # Each piece is padded to a multiple of this.
+    align: int = 1
     pieces: list[Piece] = field(default_factory=list)
     length: int = 0
     index: int = 0
 
+    def add(self, entry: Entry, rows: slice | None, offset: int, length: int) -> None:
+        self.pieces.append(Piece(*entry, rows, offset, self.length, length))
+        self.length += length + -length % self.align
+
 
 class Layout:
-    def __init__(self, entries: Sequence[Entry], *, whole: bool, apart: bool = False) -> None:
+    def __init__(
+        self,
+        entries: Sequence[Entry],
+        *,
+        whole: bool,
+        apart: bool = False,
+        fragments: int = 1,
+        align: int = 1,
+    ) -> None:
         """With `whole`, no parameter is cut. With `apart`, no two share a bucket."""
         self.params = [entry.param for entry in entries]
-        self.buckets: list[Bucket] = []
-        total = sum(param.numel() for param in self.params)
-        limit = _within(PIECE_NUMBERS, total // PIECES)
-        target = _within(BUCKET_BYTES, sum(param.nbytes for param in self.params) // BUCKETS)
-        filling: dict[tuple[torch.dtype, torch.device], Bucket] = {}
-        for param, group in reversed(entries):
-            key = param.dtype, param.device
-            for rows, offset, length in _cut(param, param.numel() if whole else limit):
-                bucket = filling.setdefault(key, Bucket(*key, limit))
-                bucket.pieces.append(Piece(param, group, rows, offset, bucket.length, length))
-                bucket.length += length
+        self._limit = _within(PIECE_NUMBERS, sum(param.numel() for param in self.params) // PIECES)
+        nbytes = sum(param.nbytes for param in self.params)
+        self._target = _within(BUCKET_BYTES, nbytes // fragments // BUCKETS)
+        self._align, entries = align, entries[::-1]
+        self.fragments = (
+            self._deal(entries, fragments)
+            if fragments > 1
+            else [self._fill(entries, whole=whole, apart=apart)]
+        )
+        self.buckets = self.fragments[0]
+        self.all_buckets = [bucket for fragment in self.fragments for bucket in fragment]
+        for index, alike in enumerate(zip(*self.fragments, strict=True)):
+            length = max(bucket.length for bucket in alike)
+            for bucket in alike:
+                bucket.index, bucket.length = index, length
+
+    def _fill(self, entries: Sequence[Entry], *, whole: bool, apart: bool) -> list[Bucket]:
+        full, filling = [], dict[tuple[torch.dtype, torch.device], Bucket]()
+        for entry in entries:
+            key = (param := entry.param).dtype, param.device
+            for cut in _cut(param, param.numel() if whole else self._limit):
+                bucket = filling.setdefault(key, Bucket(*key, self._limit, self._align))
+                bucket.add(entry, *cut)
                 # A bucket that is nearly full does not wait for one more layer's gradient.
-                if apart or bucket.length * param.itemsize >= 0.9 * target:
-                    self.buckets.append(filling.pop(key))
-        self.buckets += filling.values()
-        for index, bucket in enumerate(self.buckets):
-            bucket.index = index
+                if apart or bucket.length * param.itemsize >= 0.9 * self._target:
+                    full.append(filling.pop(key))
+        return [*full, *filling.values()]
+
+    def _deal(self, entries: Sequence[Entry], count: int) -> list[list[Bucket]]:
+        """Cuts the parameters of each dtype and device into runs of equal length, between rows."""
+        fragments: list[list[Bucket]] = [[] for _ in range(count)]
+        kinds: dict[tuple[torch.dtype, torch.device], list[Entry]] = {}
+        for entry in filter(lambda entry: entry.param.numel(), entries):
+            kinds.setdefault((entry.param.dtype, entry.param.device), []).append(entry)
+        for key, alike in kinds.items():
+            total, done = sum(entry.param.numel() for entry in alike), 0
+            each = max(1, total * key[0].itemsize // count // self._target)
+            runs = [Bucket(*key, self._limit, self._align) for _ in range(count * each)]
+            for entry in alike:
+                rows = len(entry.param) if entry.param.ndim else 1
+                row, first = entry.param.numel() // rows, 0
+                while first < rows:
+                    # A row belongs to the run in which it begins.
+                    run = done * len(runs) // total
+                    left = -(-(total * (run + 1) - done * len(runs)) // (len(runs) * row))
+                    taken = min(left, rows - first, max(1, self._limit // row))
+                    span = slice(first, first + taken) if taken < rows else None
+                    runs[run].add(entry, span, first * row, taken * row)
+                    first, done = first + taken, done + taken * row
+            for number, fragment in enumerate(fragments):
+                fragment += runs[number * each :][:each]
+        return fragments
 
 
 def _within(bounds: tuple[int, int], value: int) -> int:

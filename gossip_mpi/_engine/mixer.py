@@ -14,6 +14,7 @@ from torch import Tensor
 
 from gossip_mpi._engine.codecs import Wire
 from gossip_mpi._engine.layout import Bucket, Layout
+from gossip_mpi._engine.packing import Flat
 from gossip_mpi._engine.trace import UNOBSERVED, span
 from gossip_mpi._job import runtime
 from gossip_mpi._job.ending import UNEVEN_STEPS_CURE
@@ -41,8 +42,8 @@ class Closing(NamedTuple):
 class Inputs(NamedTuple):
     """A bucket's messages as they were sent, from which Wz − z is Σ weight × (theirs − own)."""
 
-    own: Tensor
-    sources: list[tuple[float, Tensor]]
+    own: Flat
+    sources: list[tuple[float, Flat]]
 
 
 class Round(ABC):
@@ -80,7 +81,7 @@ class Round(ABC):
         """Each bucket once its inputs are there. A failure to close raises before the first."""
 
     def recycle(self, bucket: Bucket) -> None:  # noqa: B027
-        """The bucket has arrived, and one pass will read its inputs and write the next round's."""
+        """The bucket has arrived, and its inputs are read before the next round's is written."""
 
     def in_flight(self) -> Pending:
         """What this rank still has to receive."""

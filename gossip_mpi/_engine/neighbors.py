@@ -18,7 +18,7 @@ from gossip_mpi._engine.layout import Bucket, Layout
 from gossip_mpi._engine.mixer import NOTE, Closing, Inputs, Pending, RankMixer, Round
 from gossip_mpi._transport.channel import Transfer
 from gossip_mpi._transport.staging import Buffer
-from gossip_mpi.topology import Topology
+from gossip_mpi.topology import Topology, get
 
 # With more outboxes a rank can run further ahead of a slow reader. Small ones cost next to nothing.
 _SPARE_BYTES, _MOST_OUTBOXES = 1 << 22, 4
@@ -26,10 +26,11 @@ _SPARE_BYTES, _MOST_OUTBOXES = 1 << 22, 4
 
 class NeighborMixer(RankMixer):
     def __init__(
-        self, layout: Layout, wire: Wire, topology: Topology, *, share: bool, delayed: bool
+        self, layout: Layout, wire: Wire, topology: Topology | None, *, share: bool, delayed: bool
     ) -> None:
+        """Without a topology each rank hears from all, and gets the same bits of their mean."""
         super().__init__(layout, wire)
-        self.topology = topology
+        self.topology, self.exact = topology or get("complete", self.world.size), not topology
         count = len(self.sizes)
         # A delayed message is written while near ranks still read the one before.
         turns = min(max(1 + delayed, _SPARE_BYTES // max(1, sum(self.sizes))), _MOST_OUTBOXES)
@@ -152,7 +153,10 @@ class _Round(Round):
                 (source.weight, mixer.wire.read(bucket, source.buffers[bucket.index].admit()))
                 for source in self._sources
             ]
-            yield bucket, Inputs(mixer.wire.read(bucket, self.outbox(bucket)), theirs)
+            own = mixer.wire.read(bucket, self.outbox(bucket))
+            if mixer.exact:
+                theirs.insert(mixer.world.rank, (theirs[0][0], own))
+            yield bucket, Inputs(own, theirs)
         for source in self._sources:
             if source.rank in mixer.near:
                 mixer.releases.send(b"", source.rank)

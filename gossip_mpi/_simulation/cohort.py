@@ -51,7 +51,9 @@ class Cohort:
         """Whether the algorithm treats each number of each agent alike."""
         hooks = "step_values", "whole_gradient", "after_step"
         own = any(getattr(type(stepper.rule), name) is not getattr(Rule, name) for name in hooks)
-        return stepper.agent.size > 1 and stepper.wire.plain and not (own or stepper.inner)
+        # Blocks and fragments would cut across the agents.
+        cuts = not stepper.wire.plain or stepper.schedule.fragments > 1
+        return stepper.agent.size > 1 and not (own or cuts or stepper.inner)
 
     def each(self, gradients: Gradients) -> Iterator[Stepper]:
         self._optimizer.param_groups = self._groups()
@@ -70,8 +72,10 @@ class Cohort:
             agent.state[param] = {
                 name: rows[rank] for name, rows in ours.agent.state[stack].items()
             }
-            if ours.references and stepper.references is not None and stack in ours.references:
-                stepper.references[param] = ours.references[stack][rank]
+        known = ours.origins.references or {}
+        stepper.origins.references = {
+            p: known[s][rank] for p, s in self.stacks.items() if s in known
+        }
 
     def _groups(self) -> list[dict[str, Any]]:
         return [
@@ -83,7 +87,7 @@ class Cohort:
 
 def like(first: Stepper, team: Team, optimizer: SimpleNamespace) -> Stepper:
     """A stepper that is built as the first one was, for other groups or another state."""
-    parts = first.rule, first.schedule, first.options, first.topology
+    parts = first.rule, first.options, first.topology
     stepper = Stepper(first.agent.name, *parts, team, optimizer)
     stepper.start([])
     return stepper

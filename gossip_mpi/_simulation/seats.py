@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
@@ -28,19 +29,29 @@ class _Seat(Team):
     def __init__(self, agents: Agents, rank: int, shared: dict[Any, Any]) -> None:
         """In `shared`, agent 0 leaves what it has made for all. It acts first in each phase."""
         self.rank, self.size, self._agents, self._shared = rank, agents.size, agents, shared
+        self._mixers = itertools.count()
 
     def mean(self, params: Sequence[Tensor], like: Sequence[Tensor], what: str) -> None:
         for param, target in zip(params, like, strict=True):
             if self.rank == 0:
-                self._shared[param] = self._agents.stacks[param].to(target.dtype).mean(0)
-            target.copy_(self._shared[param])
+                stack = self._agents.stacks[param].to(target.dtype)
+                equal = (stack == stack[0]).all()
+                self._shared[param, target.dtype] = stack[0].clone() if equal else stack.mean(0)
+            target.copy_(self._shared[param, target.dtype])
+
+    def pool(self, values: Tensor, what: str) -> Callable[[], Tensor]:
+        self._shared[what] = values + self._shared[what] if self.rank else values
+        return lambda: self._shared[what] / self.size
 
     def mixer(
         self, layout: Layout, wire: Wire, topology: Topology | None, *, share: bool, delayed: bool
     ) -> Mixer:
+        key = Table, next(self._mixers)
         if self.rank == 0:
-            self._shared[Table] = Table(layout, wire, topology, self.size)
-        return DenseMixer(layout, wire, self._shared[Table], self.rank)
+            self._shared[key] = Table(layout, wire, topology, self.size)
+        # The last agent to sit down takes it off the shelf.
+        take = self._shared.pop if self.rank == self.size - 1 else self._shared.__getitem__
+        return DenseMixer(layout, wire, take(key), self.rank)
 
 
 class Seats:
@@ -90,7 +101,7 @@ class Seats:
                 stepper.finish()
             for stack in map(self._agents.stacks.__getitem__, gradients) if averages else ():
                 stack[:] = stack.mean(0)
-            for stepper in self._each({}):
+            for stepper in self._each(gradients):
                 stepper.end()
         self._seen = [dict(group) for group in self.optimizer.param_groups]
         # Or else a scheduler would warn that no step was taken.

@@ -5,11 +5,12 @@ from gossip_mpi.optim._asynchronous import AsyncPushSum
 from gossip_mpi.optim._choco import ChocoSGD
 from gossip_mpi.optim._corrected import ExactDiffusion, GradientTracking, StochasticGradientPush
 from gossip_mpi.optim._decentlam import DecentLaM
+from gossip_mpi.optim._diloco import DiLoCo
 from gossip_mpi.optim._from_rule import FromRule
 from gossip_mpi.optim._momentum import DSGD, DmSGD, PmSGD, QuasiGlobalMomentum
 from gossip_mpi.optim._rms import DSGRMS, EDSGRMS
 from gossip_mpi.optim._rule import Agent, Rule
-from gossip_mpi.optim._wrappers import AdaptThenCombine, AdaptWithCombine
+from gossip_mpi.optim._wrappers import AdaptThenCombine, AdaptWithCombine, AverageGradients
 
 __all__ = [
     "DSGD",
@@ -19,9 +20,11 @@ __all__ = [
     "AdaptWithCombine",
     "Agent",
     "AsyncPushSum",
+    "AverageGradients",
     "ChocoSGD",
     "Codec",
     "DecentLaM",
+    "DiLoCo",
     "DmSGD",
     "ExactDiffusion",
     "FromRule",

@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gossip_mpi._engine.codecs import Wire
 from gossip_mpi._engine.kernels import Flags, Frame, Pass, Shaped
 from gossip_mpi._engine.layout import Bucket, Layout, Piece
 from gossip_mpi._engine.mixer import Inputs
+from gossip_mpi._engine.packing import Bits, Flat, Kind
 from gossip_mpi.optim._gradients import Gradients
 from gossip_mpi.optim._rule import Agent, Rule
 
@@ -30,11 +32,11 @@ class _Case(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     # That of the message, and whether its "model" parts are sent less a reference.
-    wire: torch.dtype
+    wire: Kind
     relative: bool
     # The sources' weights and the dtype of their messages, or None if nothing has come.
     weights: tuple[float, ...] | None
-    theirs: torch.dtype | None
+    theirs: Kind | None
     finishes: bool
     writes: bool
     compares: bool
@@ -46,13 +48,14 @@ class Arithmetic:
         rule: Rule,
         agent: Agent,
         layout: Layout,
+        wire: Wire,
         gradients: Gradients,
         numbers: list[dict[str, Any]],
         references: Mapping[Tensor, Tensor],
     ) -> None:
         """`numbers` are the plain values of `v`, for each group."""
         self._rule, self._agent, self._layout, self._numbers = rule, agent, layout, numbers
-        self._gradients, self._references = gradients, references
+        self._gradients, self._references, self._wire = gradients, references, wire
         # Where ranks are kept equal, the parameters that no rank has used.
         self._idle: set[Tensor] | None = None
         # State that is made for a message stays here, since only `finish` may change any.
@@ -68,10 +71,10 @@ class Arithmetic:
             unused = itertools.compress(self._layout.params, (not flag for flag in used))
             self._idle = set(unused)
 
-    def message(self, bucket: Bucket, z: Tensor, *, compare: bool = False) -> Flags:
+    def message(self, bucket: Bucket, z: Flat, *, compare: bool = False) -> Flags:
         return self._run(bucket, None, z, finishes=False, compare=compare)
 
-    def finish(self, bucket: Bucket, inputs: Inputs | None, z: Tensor | None = None) -> Flags:
+    def finish(self, bucket: Bucket, inputs: Inputs | None, z: Flat | None = None) -> Flags:
         # A loop that writes through pointers would hide the change from autograd's checks.
         torch.autograd.graph.increment_version([piece.param for piece in bucket.pieces])
         return self._run(bucket, inputs, z, finishes=True, compare=False)
@@ -79,14 +82,14 @@ class Arithmetic:
     def _run(
         self, bucket: Bucket, inputs: Inputs | None, z: Any, *, finishes: bool, compare: bool
     ) -> Flags:
-        messages: dict[Hashable, Tensor] = {} if z is None else {_NEXT: z}
+        messages: dict[Hashable, Flat] = {} if z is None else {_NEXT: z}
         weights, theirs = None, None
         if inputs:
             weights = tuple(weight for weight, _ in inputs.sources)
             messages.update([(_OWN, inputs.own), *enumerate(flat for _, flat in inputs.sources)])
             theirs = messages[0].dtype if weights else None
         wire = next((flat.dtype for flat in messages.values()), bucket.dtype)
-        columns = partial(self._column, bucket, messages, wire, finishes)
+        columns = partial(self._column, bucket, messages, finishes)
 
         runs: dict[tuple[int, bool, bool, bool], list[Piece]] = {}
         is_idle, references = self._gradients.is_idle, self._references
@@ -111,16 +114,15 @@ class Arithmetic:
     def _column(
         self,
         bucket: Bucket,
-        messages: dict[Hashable, Tensor],
-        wire: torch.dtype,
+        messages: dict[Hashable, Flat],
         keeps: bool,
         name: Any,
-    ) -> Tensor | Shaped:
+    ) -> Flat | Shaped:
         if isinstance(name, tuple):
-            flat, length = messages[name[0]], bucket.length
-            return flat if len(self._rule.message_parts) == 1 else flat[name[1] * length :][:length]
+            flat, start, length = messages[name[0]], name[1] * bucket.length, bucket.length
+            return flat if len(self._rule.message_parts) == 1 else flat[start : start + length]
         if name == _REFERENCE:
-            return Shaped(self._references.__getitem__, wire)
+            return Shaped(self._references.__getitem__, self._wire.dtype(bucket.dtype))
         if name == "x":
             return Shaped(_itself, bucket.dtype)
         if name in ("g", "whole g"):
@@ -173,7 +175,9 @@ class _Values:
         elif name == "mixes":
             value = case.weights is not None or not case.finishes
         elif name == "eps":
-            value = max(torch.finfo(case.dtype).eps, torch.finfo(case.wire).eps)
+            wire = case.wire
+            rounding = 1 / wire.largest if isinstance(wire, Bits) else torch.finfo(wire).eps
+            value = max(torch.finfo(case.dtype).eps, rounding)
         elif name in ("sent", "mixed") and case.weights is not None:
             value = _bundle([self._message(name, part) for part in self._parts])
         else:
@@ -190,8 +194,13 @@ class _Values:
         return self._frame.read(_REFERENCE, widened=True) if relative else None
 
     def _message(self, name: str, part: int) -> Tensor:
-        if name == "mixed" and self._case.weights == (1,):
+        weights = self._case.weights or ()
+        if name == "mixed" and abs(sum(weights) - 1) < 1e-12:
+            # Without this rank's own message as a base, all ranks get the same bits.
             value = self._frame.read((0, part), widened=True)
+            value = value * weights[0] if weights[1:] else value
+            for source, weight in enumerate(weights[1:], start=1):
+                value.add_(self._frame.read((source, part), widened=True), alpha=weight)
         else:
             value = self._frame.read((_OWN, part), widened=True)
             value = value + self._pull(part) if name == "mixed" else value

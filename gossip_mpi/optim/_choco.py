@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from gossip_mpi._engine.codecs import Sign, TopK
+from gossip_mpi._engine.codecs import BITS, Sign, TopK
 from gossip_mpi.optim import _options
 from gossip_mpi.optim._corrected import require_balance
 from gossip_mpi.optim._optimizer import GossipOptimizer
@@ -24,13 +24,11 @@ class Choco(Rule):
     message_parts = ("change",)
 
     def __init__(self, compression: str, fraction: float, mixing_rate: float) -> None:
-        _options.one_of("compression", compression, ("top-k", "sign"))
+        _options.one_of("compression", compression, ("top-k", "sign", *BITS))
         _options.check_mixing_rate(mixing_rate)
-        if not 0 < fraction <= 1:
-            raise ValueError(f"fraction is {fraction}; it must be above 0 and at most 1")
-        self.compression, self.fraction = compression, float(fraction)
+        self.compressions, self.fraction = (compression,), _options.fraction(fraction)
         self.mixing_rate = float(mixing_rate)
-        self.wire_codec = Sign() if compression == "sign" else TopK(fraction)
+        self.wire_codec = {"sign": Sign(), "top-k": TopK(fraction)}.get(compression)
 
     def message(self, v: Any, z: Tensor) -> None:
         torch.add(v.x, v.g, alpha=-v.lr, out=z).sub_(v.public)
@@ -55,8 +53,8 @@ class ChocoSGD(GossipOptimizer):
     arguments.
 
     Args:
-        compression: "top-k" sends the largest numbers of each tensor with their places, and
-            "sign" one bit for each number.
+        compression: "top-k" sends the largest numbers of each tensor with their places,
+            "sign" one bit for each number, and "int8" and "int4" so many.
         fraction: the share of each tensor that "top-k" sends.
         mixing_rate: η. The stronger the compression, the smaller it must be.
     """

@@ -37,7 +37,9 @@ class FromRule(GossipOptimizer):
         overlap: Overlap = True,
         broadcast_parameters: bool = True,
         wire_dtype: torch.dtype | None = None,
+        compression: str | None = None,
         mix_every: int = 1,
+        fragments: int = 1,
         average_every: int | None = None,
         shared_memory: bool = True,
         nonfinite: Nonfinite = "raise",
@@ -48,10 +50,12 @@ class FromRule(GossipOptimizer):
         self._algorithm = f"FromRule({type(rule).__name__})"
         if isinstance(params, Optimizer) == (lr is not None or bool(weight_decay)):
             raise TypeError("give FromRule parameters and an lr, or a torch optimizer alone")
-        if rule.keeps_ranks_equal and (mix_every > 1 or average_every):
-            raise TypeError("a rule that keeps ranks equal takes no mix_every or average_every")
-        if rule.wire_codec and (wire_dtype or rule.keeps_ranks_equal):
-            raise TypeError("a rule with a codec takes no wire_dtype, and cannot keep ranks equal")
+        if rule.keeps_ranks_equal and (mix_every > 1 or average_every or fragments != 1):
+            raise TypeError(
+                "a rule that keeps ranks equal takes no mix_every, fragments or average_every"
+            )
+        if rule.wire_codec and (wire_dtype or compression or fragments != 1):
+            raise TypeError("a rule with a codec takes no wire_dtype, compression or fragments")
         if isinstance(params, Optimizer):
             arguments["optimizer"] = params
         super().__init__(rule, arguments)

@@ -8,11 +8,14 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from gossip_mpi.errors import GossipError
 from gossip_mpi.optim import _gradients
+from gossip_mpi.optim._rule import Agent
 
+MEAN = "mean_gradient"
 Closure = Callable[[], Any] | None
 
 # The optimizers that a wrapper is stepping right now.
@@ -24,6 +27,10 @@ class _NotFinite(BaseException):
 
 
 class Inner:
+    """It steps first, and the rule then mixes the parameters."""
+
+    steps_first = True
+
     def __init__(self, optimizer: Optimizer, wrapper: str, *, skips: bool) -> None:
         """With `skips`, a step whose gradients are not finite is not taken."""
         self.optimizer, self._skips = optimizer, skips
@@ -71,6 +78,46 @@ class Inner:
                 return self.optimizer.step(closure) if closure else self.optimizer.step()
         finally:
             _stepping.discard(id(self.optimizer))
+
+
+class AfterMixing(Inner):
+    """It steps last, on the gradients that the rule has left in the state `MEAN`."""
+
+    steps_first = False
+
+    def __init__(
+        self, optimizer: Optimizer, wrapper: str, *, skips: bool, clip: float | None
+    ) -> None:
+        super().__init__(optimizer, wrapper, skips=skips)
+        self._clip = clip
+
+    def lend_gradients(self, agent: Agent) -> None:
+        """Lets the mean overwrite this rank's gradients, so that it needs no memory of its own."""
+        lent = set()
+        for param in agent.trained():
+            agent.state.pop(param, None)
+            grad = param.grad
+            if grad is not None and not grad.is_sparse and grad.data_ptr() not in lent:
+                lent.add(grad.data_ptr())
+                agent.state[param] = {MEAN: grad}
+
+    def step_on_mean(self, agent: Agent, *, mixed: bool, idle: bool) -> None:
+        params, means = list(agent.trained()), {p: state[MEAN] for p, state in agent.state.items()}
+        agent.state.clear()
+        sparse = isinstance(self.optimizer, torch.optim.SparseAdam)
+        for param in params if mixed else ():
+            mean = means.get(param)
+            param.grad = mean.to_sparse(1) if sparse and mean is not None else mean
+        idle = not means if mixed else idle
+        if self._clip and not idle:
+            torch.nn.utils.clip_grad_norm_(params, self._clip)
+        self.step(None, idle=idle, grad_mode=False)
+
+    def tensors(self, agent: Agent) -> list[Tensor]:
+        """The parameters and the wrapped optimizer's state: all that must be equal on the ranks."""
+        states = (self.optimizer.state.get(param, {}) for param in agent.trained())
+        values = (value for state in states for value in state.values())
+        return [*agent.trained(), *filter(torch.is_tensor, values)]
 
 
 def inner_attribute(name: str) -> Any:

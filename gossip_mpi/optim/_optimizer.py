@@ -12,11 +12,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gossip_mpi._engine.schedule import Schedule
 from gossip_mpi._engine.trace import span
 from gossip_mpi._ops import survival
 from gossip_mpi.optim import _gradients, _join, _options, _saving
-from gossip_mpi.optim._inner import Closure, Inner
+from gossip_mpi.optim._inner import MEAN, AfterMixing, Closure, Inner
 from gossip_mpi.optim._rule import Rule
 from gossip_mpi.optim._stepper import Stepper
 from gossip_mpi.optim._team import Ranks, simulated
@@ -41,27 +40,20 @@ class GossipOptimizer(Optimizer):
             cls._algorithm = cls.__name__
             cls.__init__ = _options.with_hints(cls.__init__)  # type: ignore[method-assign]
 
-    def __init__(self, rule: Rule, arguments: Mapping[str, Any], *, delayed: bool = False) -> None:
+    def __init__(self, rule: Rule, arguments: Mapping[str, Any]) -> None:
         """`arguments` are a public constructor's own: `params` or `optimizer`, and the rest."""
-        options, inner, facts = _options.among(arguments), None, []
         if "optimizer" in arguments:
-            self._wrap(wrapped := arguments["optimizer"])
-            inner = Inner(wrapped, self._algorithm, skips=options.nonfinite == "skip")
-            facts = [("the wrapped optimizer", type(wrapped).__name__)]
+            self._wrap(arguments["optimizer"])
         else:
             given = {"lr": None, "weight_decay": 0, **rule.group_defaults}
             super().__init__(
                 arguments["params"], {k: arguments.get(k, v) for k, v in given.items()}
             )
-        schedule = Schedule(options.mix_every, options.average_every, delayed)
-        team = simulated.get() or Ranks()
-        if not isinstance(team, Ranks):
-            options = dataclasses.replace(options, overlap=False)
-        self._ranks = team if isinstance(team, Ranks) else None
-        # Through a proxy, so that dropping the optimizer frees it at once.
-        where = arguments.get("topology", "complete"), team, weakref.proxy(self)
-        self._stepper = Stepper(self._algorithm, rule, schedule, options, *where, inner)
-        self._stepper.start(facts)
+        self._team = simulated.get() or Ranks()
+        self._ranks = self._team if isinstance(self._team, Ranks) else None
+        self._stepper = self._build(rule, arguments)
+        wrapped = [] if self._inner is None else [type(self._inner).__name__]
+        self._stepper.start([("the wrapped optimizer", name) for name in wrapped])
         self._started = True
         if self._ranks:
             self._ranks.connected()
@@ -123,17 +115,17 @@ class GossipOptimizer(Optimizer):
 
         A rank that reaches the end keeps mixing, without gradients, until all have.
         """
-        stepper = self._stepper
         with _join.join(self._idle_step):
             yield
-            steps = stepper.agent.step
+            steps = self._stepper.agent.step
+        stepper = self._stepper
 
         def ending_a_join() -> None:
             # A joined rank's scheduler stood still, so all take the values of one that ran on.
             everyones = stepper.team.gather(steps, "opt.join()")
             stepper.equalize(everyones.index(max(everyones)), "opt.join()")
 
-        if stepper.rule.keeps_ranks_equal:
+        if stepper.keeps_equal:
             stepper.team.together(ending_a_join)
 
     def state_dict(self) -> dict[str, Any]:
@@ -184,6 +176,21 @@ class GossipOptimizer(Optimizer):
     def _torch(self) -> Any:
         """Whoever does torch's part: keeping the groups and the state."""
         return super() if self._inner is None else self._inner
+
+    def _build(self, rule: Rule, arguments: Mapping[str, Any]) -> Stepper:
+        options = _options.among(arguments)
+        inner: Inner | None = None
+        if not self._ranks:
+            options = dataclasses.replace(options, overlap=False)
+        if self._inner is not None:
+            given, skips = (self._inner, self._algorithm), options.nonfinite == "skip"
+            if MEAN in rule.state:
+                inner = AfterMixing(*given, skips=skips, clip=arguments.get("max_grad_norm"))
+            else:
+                inner = Inner(*given, skips=skips)
+        # Through a proxy, so that dropping the optimizer frees it at once.
+        where = arguments.get("topology", "complete"), self._team, weakref.proxy(self)
+        return Stepper(self._algorithm, rule, options, *where, inner)
 
     def _wrap(self, optimizer: Optimizer) -> None:
         if not isinstance(optimizer, Optimizer) or isinstance(optimizer, GossipOptimizer):

@@ -12,6 +12,12 @@ from typing import Any, Literal
 
 import torch
 
+from gossip_mpi._engine.codecs import BITS, Encoded, Quantized, Wire
+from gossip_mpi._engine.schedule import Schedule
+from gossip_mpi.optim._rule import Rule
+
+MOST_FRAGMENTS = 1024
+
 Overlap = bool | Literal["force"]
 Nonfinite = Literal["raise", "skip"]
 
@@ -19,6 +25,8 @@ Nonfinite = Literal["raise", "skip"]
 _OPTION_NAMES = {
     *("betas", "dampening", "eps", "maximize", "momentum", "nesterov", "lr_floor"),
     *("learning_rate", "wd", "variant", "mixing_rate", "topology", "sigma", "tau"),
+    *("overlap", "broadcast_parameters", "wire_dtype", "mix_every", "average_every"),
+    *("shared_memory", "nonfinite", "grad_scaler"),
 }
 
 
@@ -29,7 +37,11 @@ class Options:
     overlap: Overlap = True
     broadcast_parameters: bool = True
     wire_dtype: torch.dtype | None = None
+    compression: str | None = None
     mix_every: int = 1
+    fragments: int = 1
+    delay: int = 0
+    match_rate: bool = False
     average_every: int | None = None
     shared_memory: bool = True
     nonfinite: Nonfinite = "raise"
@@ -41,18 +53,48 @@ class Options:
         one_of("wire_dtype", self.wire_dtype, (None, torch.bfloat16, torch.float16))
         one_of("shared_memory", self.shared_memory, (True, False))
         one_of("nonfinite", self.nonfinite, ("raise", "skip"))
-        for name in ("mix_every", "average_every"):
-            value = getattr(self, name)
-            optional = value is None and name == "average_every"
-            if not (optional or (isinstance(value, int) and value >= 1)):
-                raise ValueError(f"{name} is {value!r}; give a whole number of steps, at least 1")
+        one_of("match_rate", self.match_rate, (True, False))
+        whole("mix_every", self.mix_every)
+        whole("average_every", 1 if self.average_every is None else self.average_every)
+        whole("fragments", self.fragments)
+        whole("delay", self.delay, least=0)
+        if self.fragments > MOST_FRAGMENTS:
+            raise ValueError(
+                f"fragments is {self.fragments}, and at most {MOST_FRAGMENTS}; to send less, "
+                "exchange less often"
+            )
+        if self.delay > (period := self.schedule.period):
+            raise ValueError(
+                f"delay is {self.delay}, but each parameter is sent again after {period} steps; "
+                "lower it, or use more fragments"
+            )
+        if self.compression and self.wire_dtype:
+            raise ValueError("compression and wire_dtype both say how to send; give one of them")
         if not isinstance(self.grad_scaler, torch.amp.GradScaler | None):
             raise TypeError(f"grad_scaler is {self.grad_scaler!r}; give a torch.amp.GradScaler")
 
-    def shared(self) -> list[tuple[str, str]]:
-        """The options that must be the same on all ranks."""
-        names = "broadcast_parameters", "wire_dtype", "mix_every", "average_every", "shared_memory"
-        return [(name, str(getattr(self, name))) for name in names]
+    @property
+    def schedule(self) -> Schedule:
+        return Schedule(self.mix_every, self.average_every, self.fragments, self.delay)
+
+    def wire(self, rule: Rule, algorithm: str) -> Wire:
+        parts, name = len(rule.message_parts), self.compression
+        if name in BITS and name not in rule.compressions:
+            others = [f"compression={each!r}" for each in rule.compressions]
+            raise ValueError(
+                f"{algorithm} trains worse with compression={name!r}, since it amplifies the "
+                f"rounding. Use {' or '.join([*others, 'wire_dtype'])}, or DmSGD, which bears it."
+            )
+        one_of("compression", name, (None, *rule.compressions))
+        if rule.wire_codec:
+            return Encoded(parts, rule.wire_codec)
+        return Quantized(parts, BITS[name]) if name else Wire(parts, self.wire_dtype)
+
+    def shared(self) -> dict[str, Any]:
+        """The options that must be the same on all ranks, as JSON holds them."""
+        own = "overlap", "nonfinite", "grad_scaler"
+        values = {name: value for name, value in vars(self).items() if name not in own}
+        return values | {"wire_dtype": self.wire_dtype and str(self.wire_dtype)}
 
 
 _FIELDS = [field.name for field in dataclasses.fields(Options)]
@@ -81,6 +123,18 @@ def one_of(name: str, value: Any, allowed: tuple[Any, ...]) -> None:
         raise ValueError(f"{name} is {value!r}; use one of {', '.join(map(repr, allowed))}")
 
 
+def whole(name: str, value: Any, least: int = 1) -> None:
+    if not (isinstance(value, int) and value >= least):
+        unit = "" if name == "fragments" else " of steps"
+        raise ValueError(f"{name} is {value!r}; give a whole number{unit}, at least {least}")
+
+
+def fraction(value: float) -> float:
+    if not 0 < value <= 1:
+        raise ValueError(f"fraction is {value}; it must be above 0 and at most 1")
+    return float(value)
+
+
 def check_mixing_rate(rate: float | None) -> None:
     if rate is not None and not 0 < rate <= 1:
         raise ValueError(f"mixing_rate is {rate}; it must be above 0 and at most 1")
@@ -89,7 +143,7 @@ def check_mixing_rate(rate: float | None) -> None:
 def check_group_keys(algorithm: str, group: dict[str, Any], known: Collection[str]) -> None:
     for key in group.keys() - {"params", *known}:
         misspelled = difflib.get_close_matches(str(key).lower(), known, cutoff=0.81)
-        if misspelled or (key in (*_OPTION_NAMES, *_FIELDS) and group[key]):
+        if misspelled or (key in _OPTION_NAMES and group[key]):
             raise ValueError(
                 f"{algorithm} does not read {key!r} from a parameter group{_hint(key, known)}"
             )

@@ -24,16 +24,27 @@ def signature(trained: dict[Tensor, int]) -> list[Any]:
     return [*each, len(set(map(Tensor.data_ptr, trained)))]
 
 
+class Needs(NamedTuple):
+    # As for `Layout`.
+    whole: bool
+    fragments: int
+    align: int
+    # Whether the rule itself applies the gradients, and whether it changes the parameters at all.
+    descends: bool
+    moves: bool
+
+
 class Plan:
-    def __init__(self, agent: Agent, trained: dict[Tensor, int], *, whole: bool, own: bool) -> None:
-        """With `own`, the rule itself applies the gradients."""
+    def __init__(self, agent: Agent, trained: dict[Tensor, int], needs: Needs) -> None:
         self.trained, self.signature = trained, signature(trained)
         # For each parameter whose memory others share, all of them. Only that one is mixed.
         self.sharing: dict[Tensor, list[Tensor]] = {}
         names = names_of(agent)
-        found = aliases.find(list(trained), names.__getitem__) if agent.size > 1 else {}
+        found = (
+            aliases.find(list(trained), names.__getitem__) if agent.size > 1 and needs.moves else {}
+        )
         for alias, first in found.items():
-            if own and trained[alias] != trained[first]:
+            if needs.descends and trained[alias] != trained[first]:
                 raise ValueError(
                     f"{names[first]} and {names[alias]} share their memory; put them in one group"
                 )
@@ -44,7 +55,13 @@ class Plan:
         narrow = any(param.is_cpu and param.itemsize == 2 for param in trained)
         apart = agent.size == 1 and (narrow or len(set(storages)) < len(storages))
         entries = [Entry(*pair) for pair in trained.items() if pair[0] not in found]
-        self.layout = Layout(entries, whole=whole or apart, apart=apart)
+        self.layout = Layout(
+            entries,
+            whole=needs.whole or apart,
+            apart=apart,
+            fragments=needs.fragments if agent.size > 1 else 1,
+            align=needs.align,
+        )
 
         devices: list[torch.device] = list(dict.fromkeys(param.device for param in trained))
         places = {param: place for place, param in enumerate(names)}
@@ -60,15 +77,19 @@ class Plan:
 
 
 class Connection(NamedTuple):
-    """A plan that all ranks have agreed on, and the exchange for it."""
+    """A plan that all ranks have agreed on, and an exchange for each lane of the schedule."""
 
     plan: Plan
-    exchange: Exchange
+    exchanges: list[Exchange]
+
+    def fail(self, reason: str) -> None:
+        for exchange in self.exchanges:
+            exchange.mixer.fail(reason)
 
 
 class Planner:
-    def __init__(self, agent: Agent, team: Team, *, whole: bool, own: bool) -> None:
-        self._agent, self._team, self._kind = agent, team, {"whole": whole, "own": own}
+    def __init__(self, agent: Agent, team: Team, needs: Needs, lanes: int) -> None:
+        self._agent, self._team, self._needs, self._lanes = agent, team, needs, lanes
         self._plan: Plan | None = None
         self.connection: Connection | None = None
         # One that is out of use stays open until all ranks have met, as some may still need it.
@@ -77,7 +98,7 @@ class Planner:
     def current(self, trained: dict[Tensor, int] | None = None) -> Plan:
         trained = self._agent.trained() if trained is None else trained
         if not self._plan or self._plan.signature != signature(trained):
-            self._plan = Plan(self._agent, trained, **self._kind)
+            self._plan = Plan(self._agent, trained, self._needs)
         return self._plan
 
     def serves(self, plan: Plan) -> bool:
@@ -93,10 +114,11 @@ class Planner:
             facts = [("the optimizer's step", str(self._agent.step)), *plan.facts]
             self._team.check_same(facts, what)
             if self._last:
-                self._last.exchange.mixer.fail("the optimizer's parameters have changed")
+                self._last.fail("the optimizer's parameters have changed")
             # The old buffers go first, so that memory never holds both.
             self.connection = self._last = None
-            made = Connection(plan, Exchange(make_mixer(plan.layout), self._agent.name))
+            mixers = [make_mixer(plan.layout) for _ in range(self._lanes)]
+            made = Connection(plan, [Exchange(mixer, self._agent.name) for mixer in mixers])
             # Set here, so that a loss in the agreement that follows drops it again.
             self.connection = self._last = made
             return made

@@ -23,6 +23,7 @@ class Agent:
 
     Attributes:
         topology, mixing_rate: W and α, which mix with (1 − α)I + αW. A hook may set them.
+        mix_every: the steps between two exchanges of a parameter.
         memory: numbers and strings that the rule keeps on this rank. `v` and checkpoints
             hold them.
         step: the number of steps taken.
@@ -81,20 +82,25 @@ class Rule(ABC):
 
     Attributes:
         state: names of tensors that are shaped like the parameters and start at zero.
+        model_state: those of `state` that start as the ranks' mean of x instead, in a job of
+            several ranks.
         runs_when_idle: whether a parameter without a gradient follows the rule with g = 0, as a
             rule with an invariant needs. Otherwise it sends x, takes Wx and keeps its state.
         group_defaults: hyperparameters that each parameter group may set, with their defaults.
         message_parts: what each part of the message is. With several, z and the pull are tuples.
-            A part called "model" is near x, which lets a 16-bit wire round it more finely.
+            A part called "model" is near x, which lets a narrow wire round it more finely.
+        compressions: the values of the option `compression` with which the rule still trains well.
         wire_codec: compresses each parameter's message.
-        keeps_ranks_equal: mixes by the exact mean over all ranks. A parameter is then idle in
-            `finish` only if it is on all ranks.
+        keeps_ranks_equal: mixes by the exact mean over all ranks, the same bits on each. A
+            parameter is then idle in `finish` only if it is on all ranks.
     """
 
     state: tuple[str, ...] = ()
+    model_state: tuple[str, ...] = ()
     runs_when_idle = False
     group_defaults: Mapping[str, Any] = MappingProxyType({})
     message_parts: tuple[str, ...] = ("model",)
+    compressions: tuple[str, ...] = ("int8", "int4")
     wire_codec: Codec | None = None
     keeps_ranks_equal = False
 

@@ -9,8 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gossip_mpi.optim import _snapshots
+from gossip_mpi.optim._snapshots import Snapshot
 from gossip_mpi.optim._stepper import Stepper
+
+# What a snapshot holds if its state does not say.
+_WHOLE_MODEL = [[0, 1]]
 
 
 def save(stepper: Stepper) -> dict[str, Any]:
@@ -22,15 +25,17 @@ def save(stepper: Stepper) -> dict[str, Any]:
         "step": agent.step,
         "rule": copy.deepcopy(agent.memory),
     }
-    if stepper.references is not None:
-        saved["wire"] = str(stepper.options.wire_dtype)
-    sending = stepper.schedule.delayed and connection and not stepper.broken
-    tables = {
-        "reference": stepper.references or None,
+    references, snapshot = stepper.origins.references, stepper.held
+    if references is not None:
+        saved["wire"] = _wire(stepper)
+    if turns := _turns(stepper):
+        saved["in flight"] = turns
+        if connection and not stepper.broken:
+            snapshot = Snapshot.in_flight(connection, stepper.wire)
+    tables: dict[str, Mapping[Tensor, Any] | None] = {
+        "reference": references or None,
         "tensors": agent.state if stepper.inner and stepper.rule.state else None,
-        "snapshot": _snapshots.in_flight(connection.exchange)
-        if connection and sending
-        else stepper.held,
+        "snapshot": snapshot.copies if snapshot else None,
     }
     params = _params(stepper)
     return saved | {key: list(map(t.get, params)) for key, t in tables.items() if t is not None}
@@ -48,12 +53,15 @@ def check(stepper: Stepper, saved: Mapping[str, Any]) -> None:
 
 
 def load(stepper: Stepper, saved: Mapping[str, Any]) -> None:
-    agent, wire = stepper.agent, stepper.options.wire_dtype
+    agent, wire = stepper.agent, _wire(stepper)
     agent.step = saved.get("step", 0)
     # The rest belongs to single ranks, so on another number of them it starts anew.
     own = dict(saved) if saved.get("size") == agent.size else {}
-    if own.get("wire", str(wire)) != str(wire):
+    if own.get("wire", wire) != wire:
         own |= {"reference": (), "snapshot": None}
+    turns = _turns(stepper)
+    if own.get("in flight", _WHOLE_MODEL) != turns:
+        own.pop("snapshot", None)
 
     def table(key: str) -> dict[Tensor, Any]:
         pairs = zip(_params(stepper), own.get(key, ()), strict=False)
@@ -61,11 +69,24 @@ def load(stepper: Stepper, saved: Mapping[str, Any]) -> None:
 
     agent.memory = copy.deepcopy(stepper.first_memory | own.get("rule", {}))
     agent._state = table("tensors") if stepper.inner else None
-    stepper.held = None if own.get("snapshot") is None else table("snapshot")
+    stepper.held = None
+    if own.get("snapshot") is not None:
+        stepper.held = Snapshot(table("snapshot"), [fragment for fragment, _ in turns])
     # A run that rounded the weights themselves goes on doing so, and resumes to the same values.
-    stepper.references = None if wire and own and "wire" not in own else table("reference")
+    rounded = stepper.options.wire_dtype and own and "wire" not in own
+    stepper.origins.references = None if rounded else table("reference")
     stepper.broken = None
     stepper.disconnect()
+
+
+def _wire(stepper: Stepper) -> str:
+    return stepper.options.compression or str(stepper.options.wire_dtype)
+
+
+def _turns(stepper: Stepper) -> list[list[int]]:
+    """Each fragment that is in flight, and out of how many."""
+    schedule = stepper.schedule
+    return [[t.fragment, schedule.fragments] for t in schedule.in_flight(stepper.agent.step)]
 
 
 def _params(stepper: Stepper) -> list[Tensor]:

@@ -1,50 +1,69 @@
-"""A delayed message outside the exchange: in a checkpoint, or on its way back from one."""
+"""Delayed messages outside the exchange: in a checkpoint, or waiting for a connection."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from gossip_mpi._engine.codecs import Wire
-from gossip_mpi._engine.exchange import Exchange
+from gossip_mpi._engine.exchange import Writer
 from gossip_mpi._engine.kernels import Flags, Frame, Pass, Shaped
 from gossip_mpi._engine.layout import Bucket
+from gossip_mpi._engine.packing import Flat
+from gossip_mpi.optim._plan import Connection, Plan
 
 
-def of(
-    params: Iterable[Tensor], references: Mapping[Tensor, Tensor], wire: Wire
-) -> dict[Tensor, Tensor]:
-    """The parameters as they would be sent now."""
-    return {p: (p - references.get(p, 0)).to(wire.dtype(p.dtype)) for p in params}
+class Snapshot:
+    """The numbers that travel, shaped like the parameters. Only those of `fragments` are set."""
 
+    def __init__(self, copies: dict[Tensor, Tensor], fragments: Collection[int] = ()) -> None:
+        self.copies, self.fragments = copies, set(fragments)
 
-def in_flight(exchange: Exchange) -> dict[Tensor, Tensor]:
-    """A copy of each parameter's message in the open round."""
-    assert exchange.round
-    copies: dict[Tensor, Tensor] = {}
-    for bucket in exchange.layout.buckets:
-        flat = exchange.mixer.wire.read(bucket, exchange.round.outbox(bucket))
-        for piece in bucket.pieces:
-            if piece.param not in copies:
-                copies[piece.param] = flat.new_empty(piece.param.shape)
-            target = copies[piece.param].view(-1)[piece.offset :][: piece.length]
-            target.copy_(flat[piece.start :][: piece.length])
-    empty = [param for param in exchange.layout.params if param not in copies]
-    return copies | {param: torch.empty_like(param.detach()) for param in empty}
+    @classmethod
+    def blank(cls, plan: Plan, wire: Wire) -> Snapshot:
+        mixed = set(plan.layout.params)
+        return cls(
+            {
+                p: p.new_zeros(p.shape if p in mixed else 0, dtype=wire.dtype(p.dtype))
+                for p in plan.trained
+            }
+        )
 
+    @classmethod
+    def in_flight(cls, connection: Connection, wire: Wire) -> Snapshot:
+        snapshot = cls.blank(connection.plan, wire)
+        for exchange in connection.exchanges:
+            for bucket, slot in zip(exchange.fragment, exchange.layout.buckets, strict=True):
+                if exchange.round:
+                    snapshot._keep(bucket, wire.numbers(bucket, exchange.round.outbox(slot)))
+        return snapshot
 
-class Writer:
-    """Sends such copies as they are."""
+    def add(self, plan: Plan, fragment: int, wire: Wire, writer: Writer) -> None:
+        """Takes a fragment's message as it would be sent now."""
+        for bucket in plan.layout.fragments[fragment]:
+            data = torch.zeros(wire.nbytes(bucket), dtype=torch.uint8, device=bucket.device)
+            writer.message(bucket, z := wire.blank(bucket, data))
+            wire.seal(bucket, z, data)
+            self._keep(bucket, wire.numbers(bucket, data))
+        self.fragments.add(fragment)
 
-    def __init__(self, copies: Mapping[Tensor, Tensor]) -> None:
-        self._copies = copies
+    def message(self, bucket: Bucket, z: Flat, *, compare: bool = False) -> Flags:
+        """Sends the copies as they are."""
 
-    def message(self, bucket: Bucket, z: Tensor, *, compare: bool = False) -> Flags:
         def copy(frame: Frame) -> None:
-            frame.emit("z", frame.read("copy"), compare=compare)
+            frame.emit("z", frame.read("copy", widened=True), compare=compare)
 
-        columns = {"z": z, "copy": Shaped(self._copies.__getitem__, z.dtype)}.__getitem__
-        Pass(copy, bucket, columns).run(bucket, bucket.pieces, columns, flags := Flags())  # type: ignore[arg-type]
+        flags = Flags()
+        for piece in bucket.pieces[:1]:
+            copies = Shaped(self.copies.__getitem__, self.copies[piece.param].dtype)
+            columns: Any = {"z": z, "copy": copies}.__getitem__
+            Pass(copy, bucket, columns).run(bucket, bucket.pieces, columns, flags)
         return flags
+
+    def _keep(self, bucket: Bucket, flat: Tensor) -> None:
+        for piece in bucket.pieces:
+            target = self.copies[piece.param].view(-1)[piece.offset :][: piece.length]
+            target.copy_(flat[piece.start :][: piece.length])

@@ -15,19 +15,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gossip_mpi._engine.codecs import Encoded, Rounded, Wire
+from gossip_mpi._engine.codecs import Wire
 from gossip_mpi._engine.early import EarlySender
 from gossip_mpi._engine.exchange import Exchange
 from gossip_mpi._engine.layout import Bucket, Layout
 from gossip_mpi._engine.mixer import Closing, Mixer
-from gossip_mpi._engine.schedule import Schedule
 from gossip_mpi.errors import GossipError, Interrupted
-from gossip_mpi.optim import _gradients, _options, _snapshots
+from gossip_mpi.optim import _gradients, _options, _rate
 from gossip_mpi.optim._agreement import Agreement
 from gossip_mpi.optim._arithmetic import Arithmetic
-from gossip_mpi.optim._inner import Closure, Inner
-from gossip_mpi.optim._plan import Connection, Plan, Planner
+from gossip_mpi.optim._inner import AfterMixing, Closure, Inner
+from gossip_mpi.optim._origins import Origins
+from gossip_mpi.optim._plan import Connection, Needs, Plan, Planner
 from gossip_mpi.optim._rule import Agent, Rule
+from gossip_mpi.optim._snapshots import Snapshot
 from gossip_mpi.optim._team import Team
 from gossip_mpi.topology import Topology
 
@@ -37,50 +38,52 @@ class Stepper:
         self,
         name: str,
         rule: Rule,
-        schedule: Schedule,
         options: _options.Options,
         topology: Topology | str,
         team: Team,
         optimizer: Any,
         inner: Inner | None = None,
     ) -> None:
-        """`optimizer` has the groups and the state. `inner`, if any, takes each step first."""
-        self.rule, self.schedule, self.options, self.team = rule, schedule, options, team
+        """`optimizer` has the groups and the state. `inner` is the one that it wraps, if any."""
+        self.rule, self.options, self.team = rule, options, team
         self.topology, self.inner = topology, inner
-        parts, codec = len(rule.message_parts), rule.wire_codec
-        self.wire: Wire = Encoded(parts, codec) if codec else Rounded(parts, options.wire_dtype)
-        place = team.rank, team.size, team.topology(topology), schedule.mix_every
+        self.schedule = schedule = options.schedule
+        self.wire: Wire = options.wire(rule, name)
+        # Whether the message depends on gradients, and not on what an inner optimizer made of them.
+        self._reads_gradients = not (inner and inner.steps_first)
+        place = team.rank, team.size, team.topology(topology), schedule.period
         self.agent = agent = Agent(name, *place, optimizer, {} if inner else None)
         self.agreement = Agreement(agent, team, broadcast=options.broadcast_parameters)
-        self.planner = Planner(
-            agent, team, whole=team.needs_whole or not self.wire.plain, own=not inner
-        )
+        cuts = team.needs_whole or self.wire.needs_whole, schedule.fragments, self.wire.align
+        needs = Needs(*cuts, descends=not inner, moves=not inner or inner.steps_first)
+        self.planner = Planner(agent, team, needs, schedule.lanes)
+        self.origins = Origins(rule, agent, self.wire, team)
+        self.rate: _rate.RateMatcher | None = None
+        if options.match_rate and inner and _rate.is_adaptive(inner.optimizer):
+            self.rate = _rate.RateMatcher(inner.optimizer, agent, team)
         self.early: EarlySender | None = None
         # Whether the survivors of a loss have all met in this step.
         self.regrouped = False
-        # What ranks take from their messages before a 16-bit wire rounds them, or None for nothing.
-        self.references: dict[Tensor, Tensor] | None = {}
-        # A delayed message that waits for a connection.
-        self.held: dict[Tensor, Tensor] | None = None
+        # Delayed messages that wait for a connection.
+        self.held: Snapshot | None = None
         # Why no more steps can be taken.
         self.broken: str | None = None
         self._arithmetic: Arithmetic | None = None
         # Buckets of the next message that are not finite. The step that wrote them still counts.
-        self._unsent: list[Bucket] = []
+        self._unsent: tuple[Exchange, list[Bucket]] | None = None
         self._values: Mapping[str, Any] = {}
-        self._idle = self._tried = self._resent = self._unequal = False
+        self._idle = self._tried = self._resent = self._mixed = self._unequal = False
         rule.on_graph(agent)
         team.watch(self._after_loss)
 
     def start(self, facts: list[tuple[str, str]]) -> None:
         """Compares the settings between ranks, and gives all of them rank 0's parameters."""
         agent = self.agent
-        plain = {k: v for k, v in vars(self.rule).items() if isinstance(v, float | int | str)}
-        own = [(f"the rule's {k}", repr(v)) for k, v in plain.items() if not k.startswith("_")]
-        self.agreement.start([*facts, *own, *self.options.shared()], self.read_settings)
+        own = [(name, str(value)) for name, value in self.settings().items()][2:]
+        self.agreement.start([*facts, *own], self.read_settings)
         self.first_memory = copy.deepcopy(agent.memory)
         plan = self.planner.current()
-        if self.options.overlap == "force" and agent.size > 1 and not self.inner:
+        if self.options.overlap == "force" and agent.size > 1 and self._reads_gradients:
             self._connection(plan)
             self.regrouped = False
 
@@ -92,6 +95,21 @@ class Stepper:
     def averages(self) -> bool:
         return self.agent.size > 1 and self.schedule.averages(self.agent.step)
 
+    @property
+    def keeps_equal(self) -> bool:
+        """Whether all ranks have the same parameters after each step."""
+        return self.rule.keeps_ranks_equal and self._reads_gradients
+
+    def settings(self) -> dict[str, Any]:
+        """How the optimizer was built, as JSON holds it."""
+        own = {
+            f"the rule's {name}": value
+            for name, value in vars(self.rule).items()
+            if isinstance(value, float | int | str) and not name.startswith("_")
+        }
+        names = {"algorithm": self.agent.name, "topology": self.agent.topology.name}
+        return names | own | self.options.shared()
+
     def read_settings(self) -> None:
         """Checks the groups, which anyone may have changed."""
         self._numbers()
@@ -102,48 +120,56 @@ class Stepper:
         self._idle, self._tried, self._resent = idle, False, False
         with self.guarded():
             self.agreement.admit("step()")
-            self._take_references()
-            if self.schedule.delayed and self.agent.size > 1 and not self.planner.connection:
-                if not self.team.survives:
-                    self._publish_delayed()
-                elif self.held is None:
-                    # Connecting takes all ranks, who after a loss meet only in a step that mixes.
-                    self.held = _snapshots.of(
-                        self.agent.trained(), self.references or {}, self.wire
-                    )
-        if self.inner:
-            loss = self.inner.step(closure, idle=idle, grad_mode=grad_mode)
+            self.origins.take()
+            self._dispatch(connects=not self.team.survives)
+        if self.inner and self.inner.steps_first:
+            with self.rate.applied() if self.rate else contextlib.nullcontext():
+                loss = self.inner.step(closure, idle=idle, grad_mode=grad_mode)
         else:
             with torch.enable_grad():
                 loss = closure() if closure else None
         self.read_settings()
+        if self.rate:
+            self.rate.offer(idle=idle)
         return loss
 
     def send(self) -> None:
-        if self.schedule.delayed:
-            self._arithmetic = self._bind((self.planner.connection or self._publish_delayed()).plan)
+        if self.schedule.delay:
+            self._dispatch(connects=True)
+            assert self.planner.connection
+            self._arithmetic = self._bind(self.planner.connection.plan)
             return
-        plan, exchange = self._connection(self.planner.current())
+        plan, (exchange,) = self._connection(self.planner.current())
+        if self.schedule.fragments > 1:
+            # The message would show only a part of the gradient.
+            self._screen(plan)
         self._arithmetic = arithmetic = self._bind(plan)
-        exchange.open(*self.schedule.round_of(self.agent.step))
+        exchange.open(self.schedule.turn(self.agent.step))
         self._tried = bool(exchange.sent)
         broken = exchange.publish(arithmetic, self._closing(arithmetic))
         self._resent = exchange.resent and not (broken or self._idle)
-        if broken and self.options.nonfinite == "skip" and not self.inner:
+        if broken and self.options.nonfinite == "skip" and self._reads_gradients:
             self._idle = True
             self._arithmetic = arithmetic = self._bind(plan)
             broken = exchange.publish(arithmetic, self._closing(arithmetic))
         self._refuse(exchange, broken)
 
     def finish(self) -> None:
-        if not (self.planner.connection and (arithmetic := self._arithmetic)):
+        if not ((connection := self.planner.connection) and (arithmetic := self._arithmetic)):
             raise Interrupted
-        exchange, delayed = self.planner.connection.exchange, self.schedule.delayed
-        if delayed and not self.averages and self.planner.serves(self.planner.current()):
-            following = self.schedule.round_of(self.agent.step + 1)
-            self._unsent = exchange.relay(arithmetic, self._closing(), *following)
+        schedule, turn = self.schedule, self.schedule.turn(self.agent.step)
+        exchange = connection.exchanges[turn.lane]
+        if isinstance(self.inner, AfterMixing) and not self._idle:
+            self.inner.lend_gradients(self.agent)
+        if schedule.relays and not self.averages and self.planner.serves(self.planner.current()):
+            following = schedule.turn(turn.step, later=schedule.lanes)
+            self._unsent = exchange, exchange.relay(arithmetic, self._closing(), following)
         else:
-            exchange.collect(arithmetic)
+            exchange.collect(arithmetic, sends_soon=schedule.delay >= schedule.mix_every)
+        for fragment in connection.plan.layout.fragments if not self.inner else ():
+            for bucket in fragment if fragment is not exchange.fragment else ():
+                arithmetic.finish(bucket, None)
+        self._mixed = True
         self.agreement.hear(*exchange.notes)
 
     def alone(self) -> None:
@@ -153,29 +179,33 @@ class Stepper:
         if self.inner:
             self.plain_values()
             return
-        plan = self.planner.current()
-        self._idle |= self.options.nonfinite == "skip" and not _gradients.are_finite(plan.trained)
+        self._screen(plan := self.planner.current())
         arithmetic = self._bind(plan)
-        for bucket in reversed(plan.layout.buckets):
+        for bucket in reversed(plan.layout.all_buckets):
             arithmetic.finish(bucket, None)
 
     def end(self) -> None:
+        if isinstance(self.inner, AfterMixing):
+            self.inner.step_on_mean(self.agent, mixed=self._mixed, idle=self._idle)
+        if self.averages:
+            self.origins.renew()
         self.rule.after_step(self.agent, self._values)
-        self.agent.step, self._arithmetic = self.agent.step + 1, None
+        self.agent.step, self._arithmetic, self._mixed = self.agent.step + 1, None, False
         if self.early:
             self.early.end_step(tried=self._tried, resent=self._resent)
-        if not (self.schedule.delayed and (connection := self.planner.connection)):
+        unsent, self._unsent = self._unsent, None
+        if unsent and self.planner.connection:
+            self._refuse(*unsent)
+        if self.rate:
+            self.rate.take()
+        if not self.schedule.delay:
             return
-        unsent, self._unsent = self._unsent, []
-        self._refuse(connection.exchange, unsent)
+        self.origins.take()
         with contextlib.suppress(Interrupted):
-            if not connection.exchange.round:
-                if self.team.survives and not self.planner.serves(self.planner.current()):
-                    return self.disconnect()
-                del connection
-                connection = self._publish_delayed()
-            if not self.options.overlap and (sent := connection.exchange.round):
-                connection.exchange.mixer.wait(sent.in_flight())
+            self._dispatch(connects=not self.team.survives)
+            connection = self.planner.connection
+            for exchange in connection.exchanges if connection and not self.options.overlap else ():
+                exchange.mixer.wait(exchange.round.in_flight() if exchange.round else ())
 
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:
@@ -199,7 +229,7 @@ class Stepper:
                 "optimizer, on all ranks."
             )
             if self.planner.connection:
-                self.planner.connection.exchange.mixer.fail(self.broken)
+                self.planner.connection.fail(self.broken)
             raise
 
     def disconnect(self) -> None:
@@ -211,6 +241,8 @@ class Stepper:
         tensors = list(params := self.agent.trained())
         for state in (self.agent.state.get(param, {}) for param in params):
             tensors += [state[name] for name in self.rule.state if state.get(name) is not None]
+        if isinstance(self.inner, AfterMixing):
+            tensors = self.inner.tensors(self.agent)
         if root is None:
             self.team.mean(tensors, tensors, what)
         else:
@@ -229,8 +261,8 @@ class Stepper:
     def _bind(self, plan: Plan, factor: Tensor | None = None) -> Arithmetic:
         rule, agent = self.rule, self.agent
         gradients = _gradients.Gradients(rule, agent, plan.sharing, idle=self._idle, factor=factor)
-        numbers = self.plain_values()
-        return Arithmetic(rule, agent, plan.layout, gradients, numbers, self.references or {})
+        numbers, references = self.plain_values(), self.origins.references or {}
+        return Arithmetic(rule, agent, plan.layout, self.wire, gradients, numbers, references)
 
     def _closing(self, arithmetic: Arithmetic | None = None) -> Closing:
         used = arithmetic.used() if arithmetic else ()
@@ -244,25 +276,26 @@ class Stepper:
         self.regrouped = self.team.survives
         self._unequal &= not self.planner.connection
         force = self.options.overlap == "force"
-        gains = self.options.overlap and connection.exchange.mixer.gains_from_early
-        if (force or gains) and self.wire.plain and not self.inner:
+        gains = self.options.overlap and connection.exchanges[0].mixer.gains_from_early
+        if (force or gains) and self.wire.in_place and self._reads_gradients:
             self.early = EarlySender(plan.layout, self._send_early, self.agent.rank, force=force)
         return connection
 
     def _mixer(self, layout: Layout) -> Mixer:
         if self._unequal:
             # Ranks that were behind at the loss have taken a step of their own.
-            for param, name in ((p, name) for p in layout.params for name in self.rule.state):
+            kept = () if isinstance(self.inner, AfterMixing) else self.rule.state
+            for param, name in ((p, name) for p in layout.params for name in kept):
                 self.agent.state.setdefault(param, {}).setdefault(name, torch.zeros_like(param))
             self.equalize(None, "regrouping")
         topology = None if self.rule.keeps_ranks_equal else self.agent.topology
-        share, delayed = self.options.shared_memory, self.schedule.delayed
+        share, delayed = self.options.shared_memory, bool(self.schedule.delay)
         return self.team.mixer(layout, self.wire, topology, share=share, delayed=delayed)
 
     def _send_early(self, ready: deque[Bucket]) -> None:
         if not (self.planner.connection and self.mixes) or self.broken:
             return ready.clear()
-        plan, exchange = self.planner.connection
+        plan, (exchange,) = self.planner.connection
         if not self._arithmetic:
             factor, self._idle = None, False
             if (scaler := self.options.grad_scaler) and scaler.is_enabled():
@@ -270,37 +303,47 @@ class Stepper:
                 factor = _gradients.unscaling_factor(scaler.scale(one))
             self._arithmetic = self._bind(plan, factor)
         with self.guarded():
-            opened = exchange.open(*self.schedule.round_of(self.agent.step))
+            opened = exchange.open(self.schedule.turn(self.agent.step))
             if not (opened.gains_from_early or self.options.overlap == "force"):
                 ready.clear()
             while ready and exchange.send_early(ready[0], self._arithmetic):
                 ready.popleft()
 
-    def _publish_delayed(self) -> Connection:
-        """Sends a delayed message that no round before it has relayed."""
-        self._take_references()
-        held, groups = self.held, enumerate(self.agent.param_groups)
-        trained = {p: at for at, group in groups for p in group["params"] if p in (held or ())}
-        plan, exchange = connection = self._connection(self.planner.current(trained or None))
-        writer = self._bind(plan) if held is None else _snapshots.Writer(held)
-        exchange.open(*self.schedule.round_of(self.agent.step))
-        self._refuse(exchange, exchange.publish(writer, self._closing()))
-        self.held = None
-        return connection
+    def _dispatch(self, *, connects: bool) -> None:
+        """Sends the delayed messages that are due, and that no round before them has relayed.
 
-    def _take_references(self) -> None:
-        """Ranks that differ by less than a rounding step of their weights would hardly mix.
-
-        Their distance from a common reference is small, and so is its rounding step.
+        Connecting takes all ranks, who after a loss meet only in a step that mixes. So without
+        `connects` the messages are held until then.
         """
-        known, narrow = self.references, self.wire.dtype
-        if known is None or not self.options.wire_dtype or "model" not in self.rule.message_parts:
+        turns = self.schedule.in_flight(self.agent.step) if self.agent.size > 1 else []
+        exchanges = self.planner.connection.exchanges if self.planner.connection else []
+        if all(exchanges and exchanges[turn.lane].round for turn in turns):
             return
-        new = [p for p in self.agent.trained() if p not in known and narrow(p.dtype) != p.dtype]
-        if new and self.agent.size > 1:
-            means = [param.detach().to(narrow(param.dtype)) for param in new]
-            self.team.mean(new, means, "the first step with wire_dtype")
-            known |= zip(new, means, strict=True)
+        del exchanges
+        held, groups = self.held, enumerate(self.agent.param_groups)
+        kept = (
+            {p: at for at, group in groups for p in group["params"] if p in held.copies}
+            if held
+            else None
+        )
+        plan = self.planner.current(kept)
+        if not (connects or self.planner.serves(plan)):
+            self.disconnect()
+            self.held = held = held or Snapshot.blank(plan, self.wire)
+            for fragment in {turn.fragment for turn in turns} - held.fragments:
+                held.add(plan, fragment, self.wire, self._bind(plan))
+            return
+        exchanges = self._connection(plan).exchanges
+        for turn in turns:
+            if not (exchange := exchanges[turn.lane]).round:
+                writer = held if held and turn.fragment in held.fragments else self._bind(plan)
+                exchange.open(turn)
+                self._refuse(exchange, exchange.publish(writer, self._closing()))
+        self.held = None
+
+    def _screen(self, plan: Plan) -> None:
+        if self.options.nonfinite == "skip" and self._reads_gradients:
+            self._idle |= not _gradients.are_finite(plan.trained)
 
     def _refuse(self, exchange: Exchange, broken: list[Bucket]) -> None:
         """Raises if there are any buckets in which the message is not finite."""

@@ -62,6 +62,14 @@ class Team(ABC):
     def mean(self, params: Sequence[Tensor], like: Sequence[Tensor], what: str) -> None:
         """Turns copies of the parameters, in any dtype, into their mean over the agents."""
 
+    def unify(self, params: Sequence[Tensor], like: Sequence[Tensor], what: str) -> None:
+        """As `mean`, for copies that may well be equal already."""
+        self.mean(params, like, what)
+
+    def pool(self, values: Tensor, what: str) -> Callable[[], Tensor]:
+        """Offers a few numbers. Once all agents have, the function returns their mean."""
+        raise NotImplementedError
+
     @abstractmethod
     def mixer(
         self, layout: Layout, wire: Wire, topology: Topology | None, *, share: bool, delayed: bool
@@ -100,7 +108,7 @@ class Ranks(Team):
         return everyone.allgather_objects(value, what)
 
     def broadcast(self, tensors: Sequence[Tensor], root: int, what: str) -> None:
-        averaging.broadcast_in_place(tensors, root, what)
+        averaging.broadcast_in_place(averaging.differing(tensors, what), root, what)
 
     def fail(self) -> None:
         self.world.raised = True
@@ -108,14 +116,24 @@ class Ranks(Team):
     def mean(self, params: Sequence[Tensor], like: Sequence[Tensor], what: str) -> None:
         averaging.average_in_place(like, what)
 
+    def unify(self, params: Sequence[Tensor], like: Sequence[Tensor], what: str) -> None:
+        def comparing_the_models() -> None:
+            averaging.check_alike(((f"tensor {i}", t) for i, t in enumerate(like)), what)
+            averaging.average_in_place(averaging.differing(like, what), what)
+
+        self.together(comparing_the_models)
+
+    def pool(self, values: Tensor, what: str) -> Callable[[], Tensor]:
+        return lambda: everyone.reduce_for(what, values, "mean")
+
     def mixer(
         self, layout: Layout, wire: Wire, topology: Topology | None, *, share: bool, delayed: bool
     ) -> Mixer:
         # After a step that raised, ranks go on from here with different counts.
         self.world.steps_taken = max(self.gather(self.world.steps_taken, "connecting"))
-        if topology is None:
+        if topology is None and wire.plain:
             return GroupMixer(layout, wire, get("complete", 1), share=share)
-        if isinstance(topology, Hierarchical) and topology._local_size > 1 and wire.plain:
+        if isinstance(topology, Hierarchical) and topology._local_size > 1 and wire.in_place:
             return GroupMixer(layout, wire, topology._between, share=share)
         return NeighborMixer(layout, wire, topology, share=share, delayed=delayed)
 

@@ -1,4 +1,4 @@
-"""Make any torch optimizer decentralized, by mixing the parameters that it updates."""
+"""Make any torch optimizer decentralized, by mixing its parameters or its gradients."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from gossip_mpi.optim import _options
+from gossip_mpi.optim._inner import MEAN
 from gossip_mpi.optim._optimizer import GossipOptimizer
 from gossip_mpi.optim._options import Nonfinite, Overlap
 from gossip_mpi.optim._rule import Rule
@@ -39,10 +41,13 @@ class AdaptThenCombine(GossipOptimizer):
         optimizer: Optimizer,
         *,
         topology: Topology | str,
+        match_rate: bool = False,
         overlap: Overlap = True,
         broadcast_parameters: bool = True,
         wire_dtype: torch.dtype | None = None,
+        compression: str | None = None,
         mix_every: int = 1,
+        fragments: int = 1,
         average_every: int | None = None,
         shared_memory: bool = True,
         nonfinite: Nonfinite = "raise",
@@ -57,6 +62,9 @@ class AdaptWithCombine(GossipOptimizer):
     It sends a snapshot of x as a step ends, so the exchange is hidden behind the next forward and
     backward pass, in any loop. Every rank builds it, with the same arguments.
 
+    Args:
+        delay: the steps from a snapshot to mixing it in; by default `mix_every`.
+
     Example:
         adamw = torch.optim.AdamW(model.parameters())
         opt = gm.optim.AdaptWithCombine(adamw, topology="one-peer-exponential")
@@ -67,13 +75,68 @@ class AdaptWithCombine(GossipOptimizer):
         optimizer: Optimizer,
         *,
         topology: Topology | str,
+        match_rate: bool = False,
         overlap: Overlap = True,
         broadcast_parameters: bool = True,
         wire_dtype: torch.dtype | None = None,
+        compression: str | None = None,
         mix_every: int = 1,
+        fragments: int = 1,
+        delay: int | None = None,
         average_every: int | None = None,
         shared_memory: bool = True,
         nonfinite: Nonfinite = "raise",
         grad_scaler: torch.amp.GradScaler | None = None,
     ) -> None:
-        super().__init__(Combine(), locals(), delayed=True)
+        delay = mix_every if delay is None else delay
+        super().__init__(Combine(), locals())
+
+
+class KeepMean(Rule):
+    state = (MEAN,)
+    message_parts = ("gradient",)
+    keeps_ranks_equal = True
+
+    def message(self, v: Any, z: Tensor) -> None:
+        z.copy_(v.raw_g)
+
+    def finish(self, v: Any, pull: Tensor) -> None:
+        getattr(v, MEAN).copy_(v.mixed)
+
+
+class AverageGradients(GossipOptimizer):
+    """The wrapped optimizer on the mean of all ranks' gradients, as in DistributedDataParallel.
+
+    Buckets leave during backward, and after `step()` each `.grad` is the mean. A rank without a
+    gradient counts as zero. Every rank builds it, with the same arguments.
+
+    Args:
+        max_grad_norm: clips the mean gradient. Clipping in your loop sees only this rank's.
+
+    Example:
+        opt = gm.optim.AverageGradients(torch.optim.AdamW(model.parameters()), max_grad_norm=1.0)
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        *,
+        max_grad_norm: float | None = None,
+        overlap: Overlap = True,
+        broadcast_parameters: bool = True,
+        wire_dtype: torch.dtype | None = None,
+        shared_memory: bool = True,
+        nonfinite: Nonfinite = "raise",
+        grad_scaler: torch.amp.GradScaler | None = None,
+    ) -> None:
+        if needs_closure(optimizer):
+            raise TypeError(
+                f"{type(optimizer).__name__} computes gradients inside its step, where they cannot "
+                "be averaged; wrap it in AdaptWithCombine"
+            )
+        _options.number(locals(), "max_grad_norm")
+        super().__init__(KeepMean(), locals())
+
+
+def needs_closure(optimizer: Optimizer) -> bool:
+    return isinstance(optimizer, torch.optim.LBFGS) or hasattr(optimizer, "second_step")

@@ -25,6 +25,9 @@ OPTIMIZERS = {name: partial(ours, name) for name in SYNCHRONOUS} | {
     "EDSGRMS": lambda p: ours("EDSGRMS", p, sigma=1, key=torch.initial_seed()),
     "lopsided": lambda p: ours("StochasticGradientPush", p, lopsided(gm.size())),
     "16 bits": partial(ours, "AdaptWithCombine", wire_dtype=torch.bfloat16, mix_every=2),
+    "4 bits": partial(ours, "AdaptWithCombine-streamed", compression="int4", match_rate=True),
+    "8 bits": partial(ours, "DiLoCo-streamed", topology="ring", compression="int8"),
+    "top-k": partial(ours, "DiLoCo-streamed", compression="top-k", fraction=0.5),
 }
 
 

@@ -9,6 +9,7 @@ import torch
 from gossip_mpi._engine import native, symbols
 from gossip_mpi._engine.kernels import Flags, Pass
 from gossip_mpi._engine.layout import Entry, Layout
+from gossip_mpi._engine.packing import BLOCK, Bits, Packed
 
 SPECIAL = 0.0, -0.0, 1.0, -3.0, inf, -inf, nan, 1e-40, 3e38
 OPERATIONS = {
@@ -126,3 +127,40 @@ def test_each_place_is_written_tested_and_compared(length, wire, three_threads):
             changed = rows.index_fill(1, torch.tensor(place), value)
             assert flags(changed, True) == (value == 2, True)
     assert memory.tolist() == [7, *(-rows[0]).to(wire).tolist(), 7]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("bits", [Bits(8), Bits(4)])
+@pytest.mark.parametrize("length", [1, 63, 64, 65, 500])
+def test_packing_gives_torchs_bytes_and_can_be_repeated(length, bits, dtype, three_threads):
+    padded = length + -length % BLOCK
+    (bucket,) = Layout(
+        [Entry(torch.empty(length, dtype=dtype), 0)], whole=True, align=BLOCK
+    ).buckets
+
+    def copy(source, target, compare=False):
+        def compute(frame):
+            frame.emit("z", frame.read("x", widened=True), compare=compare)
+
+        columns = {"x": source, "z": target}.__getitem__
+        compiled = Pass(compute, bucket, columns)
+        compiled.run(bucket, bucket.pieces, columns, flags := Flags())
+        assert compiled._program
+        return flags.finite, flags.differs
+
+    def blank():
+        return Packed(torch.zeros(bits.nbytes(padded), dtype=torch.uint8), bits)
+
+    x = torch.zeros(padded, dtype=dtype)
+    x[:length] = operands(dtype, 600)[0, :length] * torch.logspace(-9, 9, length)
+    x[BLOCK : 2 * BLOCK] = 0
+    assert copy(x, packed := blank()) == copy(x, packed, compare=True) == (True, False)
+    assert torch.equal(packed.data, blank().copy_(x).data)
+    steps = x.view(-1, BLOCK).abs().amax(1, keepdim=True) / bits.largest
+    assert ((packed.unpacked() - x).view(-1, BLOCK).abs() <= 0.51 * steps).all()
+    copy(packed, numbers := torch.zeros_like(x))
+    assert_same(numbers, packed.unpacked().to(dtype))
+    assert_same(blank().copy_(numbers).unpacked(), packed.unpacked())
+    for value in inf, nan, 1e30:
+        x[length - 1] = value
+        assert copy(x, packed, compare=True) == (value == 1e30, True)

@@ -88,6 +88,31 @@ def with_combine(w, a):
     return {"x": a.x + w @ a.snapshot - a.snapshot}
 
 
+def diloco(w, a):
+    change = a.outer - a.snapshot
+    m = a.outer_momentum * a.m + change
+    outer = w @ (a.outer - a.outer_lr * (change + a.outer_momentum * m))
+    return {"x": outer + a.x - a.snapshot, "outer": outer, "m": m} if a.mixes else {}
+
+
+def mean_gradient(w, a):
+    """`Dense` has averaged the gradients before the inner step."""
+    return {}
+
+
+def fragment_of(params, count):
+    """For each number. Equal runs of each dtype, last parameter first, that never cut a row."""
+    found = {}
+    for dtype in {param.dtype for param in params}:
+        alike = [param for param in reversed(params) if param.dtype == dtype]
+        total, done = sum(param.numel() for param in alike), 0
+        for param in alike:
+            row = param[0].numel() if param.ndim else 1
+            found[param] = (done + np.arange(param.numel()) // row * row) * count // total
+            done += param.numel()
+    return found
+
+
 def gather(value):
     """Straight through mpi4py, without spinning while ranks outnumber cores."""
     from mpi4py import MPI
@@ -114,8 +139,13 @@ class Dense(torch.optim.Optimizer):
     joined = []  # noqa: RUF012
 
     def __init__(self, recursion, params, topology, inner=None, **settings):
-        self.recursion, self.steps, self.snapshot = recursion, 0, None
-        self.mix_every = settings.pop("mix_every", 1)
+        # `past` has the trained parameters as they were when each step began.
+        self.recursion, self.steps, self.past = recursion, 0, {}
+        self.fragments = settings.pop("fragments", 1)
+        self.mix_every = settings.pop("mix_every", settings.pop("sync_every", 0) // self.fragments)
+        self.mix_every = self.mix_every or 1
+        self.delay = settings.pop("delay", self.mix_every * (recursion is with_combine))
+        self.outer = {k: settings.pop(k, None) for k in ("outer_lr", "outer_momentum")}
         self.average_every = settings.pop("average_every", None)
         self.alpha, self.tau = settings.pop("mixing_rate", 1), settings.pop("tau", 0)
         self.weights, self.mask = np.ones((gm.size(), 1)), 0
@@ -151,6 +181,12 @@ class Dense(torch.optim.Optimizer):
             for param, _ in self._live():
                 x, self.state[param] = gather((as_numpy(param), self.state[param]))[root]
                 assign(param, x)
+        if self.recursion is mean_gradient:
+            root = np.argmax(gather(steps))
+            for param, _ in self._live():
+                x, state = gather((as_numpy(param), self.inner.state.get(param)))[root]
+                assign(param, x)
+                self.inner.state |= {param: state} if state else {}
 
     def step(self, closure=None):
         loss = closure() if closure else None
@@ -169,21 +205,37 @@ class Dense(torch.optim.Optimizer):
 
     def _mix(self):
         live, w = self._live(), np.eye(gm.size())
+        number, fragment = divmod(self.steps // self.mix_every, self.fragments)
         if mixes := (self.steps + 1) % self.mix_every == 0:
-            w += self.alpha * (self.topology.matrix(self.steps // self.mix_every) - w)
-        if self.recursion is with_combine:
-            self.snapshot = self.snapshot or {param: as_numpy(param) for param, _ in live}
+            w += self.alpha * (self.topology.matrix(number) - w)
+        self._remember(live)
+        if self.recursion is mean_gradient:
+            self._average_gradients([param for param, _ in live])
         if self.inner and any(param.grad is not None for param, _ in live):
             self.inner.step()
-        self._follow(w, [(p, {}) for p in self.snapshot] if self.snapshot else live)
+        snapshot = self.past[max(0, self.steps + 1 - self.delay)] if self.delay else {}
+        travels = fragment if mixes and gm.size() > 1 else None
+        self._follow(w, [(p, {}) for p in snapshot] or live, snapshot, travels)
         self.weights, self.steps = w @ self.weights, self.steps + 1
         if self.average_every and self.steps % self.average_every == 0:
             for param, _ in live:
                 assign(param, np.mean(gather(as_numpy(param)), axis=0))
-        if mixes and self.snapshot:
-            self.snapshot = {param: as_numpy(param) for param, _ in live}
+        self._remember(live)
 
-    def _follow(self, w, live):
+    def _remember(self, live):
+        self.past.setdefault(self.steps, {param: as_numpy(param) for param, _ in live})
+        for param, _ in live if self.recursion is diloco else ():
+            if "outer" not in self.state[param]:
+                self.state[param]["outer"] = np.mean(gather(as_numpy(param)), axis=0)
+
+    def _average_gradients(self, params):
+        everyone = gather([None if p.grad is None else as_numpy(p.grad) for p in params])
+        for param, grads in zip(params, zip(*everyone, strict=True), strict=True):
+            if used := [grad for grad in grads if grad is not None]:
+                param.grad = torch.zeros_like(param)
+                assign(param.grad, sum(used) / gm.size())
+
+    def _follow(self, w, live, snapshot, fragment):
         mine = []
         for param, group in live:
             x, lr = as_numpy(param), group.get("lr", 0)
@@ -191,15 +243,22 @@ class Dense(torch.optim.Optimizer):
             raw = 0 * x if param.grad is None else as_numpy(param.grad)
             own = {"x": x, "raw": raw, "active": [param.grad is not None], "lr": [lr]}
             own |= {"floor": [group["peak"] * (1e-3 if param.itemsize > 2 else 0.1)]}
-            mine.append(self.state[param] | own | {"snapshot": (self.snapshot or {}).get(param, x)})
+            mine.append(self.state[param] | own | {"snapshot": snapshot.get(param, x)})
         everyone = gather(mine)
         whole = np.array([np.concatenate([each["x"] for each in theirs]) for theirs in everyone])
         mask = self.tau * np.sqrt(np.square(whole).mean(axis=1, keepdims=True))
+        fragments = fragment_of([param for param, _ in live], self.fragments)
         for (param, group), rows in zip(live, zip(*everyone, strict=True), strict=True):
             a = Arrays(**group | {name: np.array([row[name] for row in rows]) for name in rows[0]})
             a.g = a.active * (a.raw + group.get("weight_decay", 0) * a.x)
             a.weights, a.mask, a.previous_mask = self.weights, mask, self.mask
-            results = {name: rows[gm.rank()] for name, rows in self.recursion(w, a).items()}
+            vars(a).update(self.outer, mixes=False)
+            alone, a.mixes = self.recursion(np.eye(gm.size()), a), True
+            travels, results = fragments[param] == fragment, {}
+            for name, mixed in self.recursion(w, a).items():
+                results[name] = np.where(travels, mixed, alone.get(name, getattr(a, name)))[
+                    gm.rank()
+                ]
             assign(param, results.pop("x", a.x[gm.rank()]))
             self.state[param] |= results
         self.mask = mask

@@ -17,6 +17,8 @@ ADAMW = partial(torch.optim.AdamW, lr=0.01, weight_decay=0.1, eps=1e-3)
 SGD = {"lr": 0.05, "weight_decay": 0.01}
 MOMENTUM = SGD | {"momentum": 0.8}
 MASKED = SGD | {"sigma": 0, "tau": 0.3, "mixing_rate": 0.5}
+OUTER = {"inner": ADAMW, "outer_lr": 0.7, "outer_momentum": 0.6}
+STREAMED = {"fragments": 3, "delay": 2}
 # The graphs that an optimizer accepts. Tests that need only one take the first.
 ANY = "one-peer-exponential", "mesh", "random-match", "directed", "hierarchical"
 SYMMETRIC = "random-match", "mesh", "hierarchical"
@@ -74,6 +76,14 @@ TABLE = {
     "FromRule": Row(dense.two_moments, SGD | {"rule": TwoMoments()}),
     "AdaptThenCombine": Row(dense.then_combine, {"inner": ADAMW}, early=False, plain_alone=True),
     "AdaptWithCombine": Row(dense.with_combine, {"inner": ADAMW}, early=False, plain_alone=True),
+    "AdaptWithCombine-streamed": Row(
+        dense.with_combine, {"inner": ADAMW} | STREAMED, ANY[::3], early=False, plain_alone=True
+    ),
+    "DiLoCo": Row(dense.diloco, OUTER | {"sync_every": 2}, ("complete", "mesh"), False, True),
+    "DiLoCo-streamed": Row(
+        dense.diloco, OUTER | STREAMED | {"sync_every": 3}, ("complete", *ANY[::4]), False, True
+    ),
+    "AverageGradients": Row(dense.mean_gradient, {"inner": ADAMW}, ("complete",), True, True),
     "AsyncPushSum": Row(None, {"inner": ADAMW}, early=False, plain_alone=True),
 }
 SYNCHRONOUS = [name for name, row in TABLE.items() if row.recursion]

@@ -81,7 +81,9 @@ def run(seed, is_dense):
     torch.manual_seed(1000 * seed + gm.rank())
     layers, name = draw_model(draw), SYNCHRONOUS[seed % len(SYNCHRONOUS)]
     meant, free = draw_options(draw, name)
-    later = draw.random() < 0.3
+    # A change of the trained parameters deals the fragments anew, which the reference does not do.
+    fixed = "streamed" in name
+    later = draw.random() < 0.3 and not fixed
     groups = [layers[1:]] if later else draw.choice([[layers], [layers[1:], layers[:1]]])
     layers[0].requires_grad_(not later)
 
@@ -99,7 +101,7 @@ def run(seed, is_dense):
             opt.add_param_group({"params": list(groups[-1].parameters())})
         if event == "rate":
             draw.choice(opt.param_groups)["lr"] = draw.choice([0.0, 1e-6, 0.01, 0.06])
-        elif event == "freeze":
+        elif event == "freeze" and not fixed:
             layer = draw.choice(layers[later:-1] or [nn.Linear(1, 1)])
             layer.requires_grad_(not layer.weight.requires_grad)
         elif event == "resume" and not is_dense:

@@ -1,0 +1,227 @@
+"""The body of a compiled loop: a recording as LLVM's instructions, for several numbers at once."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from llvmlite import ir
+
+from gossip_mpi._engine.packing import BLOCK, LEAST_SCALE, Bits, Kind
+from gossip_mpi._engine.symbols import Node
+
+# The bits of a loop's result.
+NOT_FINITE, DIFFERS = 1, 2
+
+I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
+REALS = {torch.float32: ir.FloatType(), torch.float64: ir.DoubleType()}
+WORDS = {torch.float16: I16, torch.bfloat16: I16, torch.float32: I32, torch.float64: I64}
+_F32 = ir.FloatType()
+_EXPONENTS = {
+    torch.float16: 0x1F << 10,
+    torch.bfloat16: 0xFF << 7,
+    torch.float32: 0xFF << 23,
+    torch.float64: 0x7FF << 52,
+}
+_INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "neg": "fneg"}
+_INTRINSICS = {"fma": "fmuladd", "abs": "fabs"}
+# The processor's own prefetching stops at each page, and falls behind with so many columns.
+_PREFETCH_BYTES, _CACHE_LINE = 2048, 64
+# Adding this to a small float32 rounds it to an integer, which is then in the lowest bits.
+_ROUNDER = 1.5 * 2**23
+
+
+class Program(NamedTuple):
+    # The dtype of the arithmetic, and that of each column: a run of numbers in memory.
+    dtype: torch.dtype
+    columns: tuple[Kind, ...]
+    nodes: tuple[Node, ...]
+    # A column, its node, and "store", "emit" (store and test for finite) or "compare" (and test).
+    results: tuple[tuple[int, int, str], ...]
+
+
+class Body:
+    def __init__(
+        self,
+        builder: Any,
+        program: Program,
+        lanes: int,
+        addresses: list[Any],
+        numbers: list[Any],
+        end: Any = None,
+    ) -> None:
+        """With `end`, the lanes at and beyond that index are left out."""
+        self._b, self._program, self.lanes, self._addresses = builder, program, lanes, addresses
+        self._real, self._end = self._vector(REALS[program.dtype]), end
+        self._numbers = [self._spread(builder.fptrunc(n, self._real.element)) for n in numbers]
+
+    def __call__(self, index: Any, flags: Any) -> Any:
+        b, columns, values = self._b, self._program.columns, []
+        self._index, self._flags, self._mask = index, flags, None
+        if self._end:
+            left = self._spread(b.trunc(b.sub(self._end, index), I32))
+            self._mask = b.icmp_signed("<", self._vector(I32)(list(range(self.lanes))), left)
+        elif self.lanes > 1:
+            self._prefetch()
+        # All loads come before all stores, so a result may overwrite an operand.
+        for name, *operands in self._program.nodes:
+            if name == "load":
+                kind, address = columns[operands[0]], self._address(*operands)
+                if isinstance(kind, Bits):
+                    values.append(self._unpack(address, kind))
+                else:
+                    values.append(self._widen(self._load(address, WORDS[kind]), kind))
+            elif name == "number":
+                values.append(self._numbers[operands[0]])
+            else:
+                values.append(self._apply(name, [values[place] for place in operands]))
+        for column, node, action in self._program.results:
+            value, kind, address = values[node], columns[column], self._address(column)
+            if self._mask:
+                value = b.select(self._mask, value, self._real(None))
+            if isinstance(kind, Bits):
+                self._pack(value, address, kind, compare=action == "compare")
+                continue
+            bits = self._narrow(value, kind)
+            if action != "store":
+                self._test_finite(bits, kind)
+            if action == "compare":
+                self._flag(b.icmp_unsigned("!=", bits, self._load(address, WORDS[kind])), DIFFERS)
+            else:
+                self._store(bits, address)
+        return self._flags
+
+    def constant(self, kind: Any, value: float) -> Any:
+        return self._vector(kind)([value] * self.lanes)
+
+    def reduce(self, name: str, vector: Any) -> Any:
+        function = f"llvm.vector.reduce.{name}.{_name(vector.type)}"
+        return self._call(function, vector.type.element, [vector])
+
+    def _vector(self, kind: Any) -> Any:
+        return ir.VectorType(kind, self.lanes)
+
+    def _spread(self, number: Any) -> Any:
+        empty = self._vector(number.type)(None)
+        first = self._b.insert_element(empty, number, I32(0))
+        return self._b.shuffle_vector(first, empty, self.constant(I32, 0))
+
+    def _address(self, column: int) -> Any:
+        b, kind = self._b, self._program.columns[column]
+        if isinstance(kind, Bits):
+            offset = b.mul(b.udiv(self._index, I64(BLOCK)), I64(kind.nbytes(BLOCK)))
+        else:
+            offset = b.mul(self._index, I64(kind.itemsize))
+        return b.gep(b.inttoptr(self._addresses[column], I8.as_pointer()), [offset])
+
+    def _pointer(self, address: Any, kind: Any, offset: int = 0) -> Any:
+        return self._b.bitcast(self._b.gep(address, [I64(offset)]), kind.as_pointer())
+
+    def _load(self, address: Any, word: Any) -> Any:
+        pointer = self._pointer(address, kind := self._vector(word))
+        if not self._mask:
+            return self._b.load(pointer, align=1)
+        operands = [pointer, I32(1), self._mask, kind(None)]
+        return self._call(f"llvm.masked.load.{_name(kind)}.p0", kind, operands)
+
+    def _store(self, bits: Any, address: Any) -> None:
+        pointer = self._pointer(address, bits.type)
+        if self._mask:
+            operands = [bits, pointer, I32(1), self._mask]
+            self._call(f"llvm.masked.store.{_name(bits.type)}.p0", ir.VoidType(), operands)
+        else:
+            self._b.store(bits, pointer, align=1)
+
+    def _flag(self, condition: Any, bit: int) -> None:
+        found = self._b.select(condition, self.constant(I32, bit), self.constant(I32, 0))
+        self._flags = self._b.or_(self._flags, found)
+
+    def _test_finite(self, bits: Any, dtype: torch.dtype) -> None:
+        exponent = self.constant(bits.type.element, _EXPONENTS[dtype])
+        self._flag(self._b.icmp_unsigned("==", self._b.and_(bits, exponent), exponent), NOT_FINITE)
+
+    def _apply(self, name: str, operands: list[Any]) -> Any:
+        if name in _INSTRUCTIONS:
+            return getattr(self._b, _INSTRUCTIONS[name])(*operands)
+        function = f"llvm.{_INTRINSICS.get(name, name)}.{_name(self._real)}"
+        return self._call(function, self._real, operands)
+
+    def _prefetch(self) -> None:
+        for column, kind in enumerate(self._program.columns):
+            size = kind.nbytes(BLOCK) if isinstance(kind, Bits) else self.lanes * kind.itemsize
+            for line in range(0, size, _CACHE_LINE):
+                ahead = self._pointer(self._address(column), I8, _PREFETCH_BYTES + line)
+                # For reading, into all levels of the data cache.
+                self._call("llvm.prefetch.p0", ir.VoidType(), [ahead, I32(0), I32(3), I32(1)])
+
+    def _call(self, name: str, result: Any, operands: list[Any]) -> Any:
+        kind, module = ir.FunctionType(result, [each.type for each in operands]), self._b.module
+        return self._b.call(module.globals.get(name) or ir.Function(module, kind, name), operands)
+
+    def _widen(self, bits: Any, dtype: torch.dtype, real: Any = None) -> Any:
+        b = self._b
+        if dtype == torch.bfloat16:
+            bits = b.shl(b.zext(bits, self._vector(I32)), self.constant(I32, 16))
+        kind = ir.HalfType() if dtype == torch.float16 else REALS.get(dtype, _F32)
+        return b.fpext(b.bitcast(bits, self._vector(kind)), real or self._real)
+
+    def _narrow(self, value: Any, dtype: torch.dtype) -> Any:
+        """The value's bits in `dtype`, rounded as torch does: through float32, and to even."""
+        b, word = self._b, functools.partial(self.constant, I32)
+        value = b.fptrunc(value, self._vector(REALS.get(dtype, _F32)))
+        if dtype == torch.float16:
+            value = b.fptrunc(value, self._vector(ir.HalfType()))
+        if dtype != torch.bfloat16:
+            return b.bitcast(value, self._vector(WORDS[dtype]))
+        bits = b.bitcast(value, self._vector(I32))
+        rounded = b.add(bits, b.add(b.and_(b.lshr(bits, word(16)), word(1)), word(0x7FFF)))
+        rounded = b.select(b.fcmp_unordered("uno", value, value), word(0x7FC0 << 16), rounded)
+        return b.trunc(b.lshr(rounded, word(16)), self._vector(I16))
+
+    def _unpack(self, address: Any, kind: Bits) -> Any:
+        """As `Packed.unpacked`, for one block."""
+        b, floats = self._b, self._vector(_F32)
+        scale = self._spread(b.load(self._pointer(address, I16), align=1))
+        stored = ir.VectorType(I8, BLOCK * kind.bits // 8)
+        codes = b.load(self._pointer(address, stored, 2), align=1)
+        if kind.bits == 4:
+            low, order = b.shl(codes, stored([4] * stored.count)), list(range(BLOCK))
+            codes = b.shuffle_vector(low, codes, self._vector(I32)(order))
+        numbers = b.ashr(b.sext(codes, self._vector(I32)), self.constant(I32, 8 - kind.bits))
+        product = b.fmul(b.sitofp(numbers, floats), self._widen(scale, torch.bfloat16, floats))
+        return b.fpext(product, self._real)
+
+    def _pack(self, value: Any, address: Any, kind: Bits, *, compare: bool) -> None:
+        """As `Packed.copy_`, for one block."""
+        b, floats = self._b, self._vector(_F32)
+        bits = self._narrow(value, torch.float32)
+        self._test_finite(bits, torch.float32)
+        # Without their signs, floats are ordered as their bits are, with NaN on top.
+        peak = self.reduce("umax", b.and_(bits, self.constant(I32, 0x7FFFFFFF)))
+        scale = b.fdiv(b.bitcast(peak, _F32), _F32(kind.largest))
+        least = _F32(LEAST_SCALE)
+        scale = b.select(b.fcmp_ordered("<", scale, least), least, scale)
+        scales = self._narrow(self._spread(scale), torch.bfloat16)
+        ratios = b.fdiv(b.bitcast(bits, floats), self._widen(scales, torch.bfloat16, floats))
+        rounded = b.fadd(ratios, self.constant(_F32, _ROUNDER))
+        codes = b.trunc(b.bitcast(rounded, bits.type), self._vector(I8))
+        if kind.bits == 4:
+            count = BLOCK // 2
+            places, half = ir.VectorType(I32, count), ir.VectorType(I8, count)
+            low, high = (
+                b.shuffle_vector(codes, codes, places(list(range(first, first + count))))
+                for first in (0, count)
+            )
+            codes = b.or_(b.and_(low, half([15] * count)), b.shl(high, half([4] * count)))
+        for offset, part in (0, b.extract_element(scales, I32(0))), (2, codes):
+            pointer = self._pointer(address, part.type, offset)
+            if compare:
+                differs = b.icmp_unsigned("!=", part, b.load(pointer, align=1))
+                self._flag(self.reduce("or", differs) if offset else differs, DIFFERS)
+            else:
+                b.store(part, pointer, align=1)
+
+
+def _name(vector: Any) -> str:
+    return f"v{vector.count}{vector.element.intrinsic_name}"

@@ -1,0 +1,128 @@
+"""DiLoCo: many steps of an inner optimizer, and then one of Nesterov's on the way they went.
+
+With Δ = φ − x, what has been sent of Δ leaves x, and the rest stays in it. That rest is the
+progress made while the message traveled, and whatever compression dropped: x itself feeds the
+error back.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gossip_mpi._engine.codecs import BlockTopK
+from gossip_mpi.optim import _options
+from gossip_mpi.optim._optimizer import GossipOptimizer
+from gossip_mpi.optim._options import Nonfinite, Overlap
+from gossip_mpi.optim._rule import Agent, Rule
+from gossip_mpi.topology import Topology
+
+
+class _Outer(Rule):
+    # φ and m.
+    state = "outer", "outer_momentum"
+    model_state = ("outer",)
+    runs_when_idle = True
+    fraction = 1.0
+
+    def __init__(self, outer_lr: float, outer_momentum: float) -> None:
+        self.outer_lr, self.outer_momentum = float(outer_lr), float(outer_momentum)
+
+    def after_loss(self, agent: Agent) -> None:
+        """No sum over the ranks has to be restored."""
+
+
+class OnAll(_Outer):
+    """φ is the same on all ranks, so only Δ travels."""
+
+    message_parts = ("change",)
+    keeps_ranks_equal = True
+
+    def message(self, v: Any, z: Tensor) -> None:
+        torch.sub(v.outer, v.x, out=z)
+
+    def finish(self, v: Any, pull: Tensor) -> None:
+        rest = v.outer - v.x - v.sent
+        m = v.outer_momentum.mul_(self.outer_momentum).add_(v.mixed)
+        v.outer.sub_(v.mixed.add(m, alpha=self.outer_momentum), alpha=self.outer_lr)
+        v.x.copy_(v.outer - rest)
+
+
+class OnGraph(_Outer):
+    def message(self, v: Any, z: Tensor) -> None:
+        lr, mu = self.outer_lr, self.outer_momentum
+        z.copy_(v.outer - lr * ((1 + mu) * (v.outer - v.x) + mu**2 * v.outer_momentum))
+
+    def finish(self, v: Any, pull: Tensor) -> None:
+        lr, mu = self.outer_lr, self.outer_momentum
+        # The Δ that the message stands for, as it was sent and rounded.
+        change = ((v.outer - v.sent) / lr - mu**2 * v.outer_momentum) / (1 + mu)
+        rest = v.outer - v.x - change
+        v.outer_momentum.mul_(mu).add_(change)
+        v.x.copy_(v.outer.copy_(v.mixed) - rest)
+
+
+class DiLoCo(GossipOptimizer):
+    """Δ = φ − x, m⁺ = μm + Δ, φ⁺ = W(φ − η(Δ + μm⁺)) and x⁺ = φ⁺, once in `sync_every` steps.
+
+    On the complete graph this is DiLoCo (Douillard et al., 2023, arXiv:2311.08105). In between,
+    and on a single rank, only the wrapped optimizer steps. Every rank builds it, with the same
+    arguments.
+
+    Args:
+        sync_every: the steps between two outer steps of a parameter; a multiple of `fragments`.
+        outer_lr, outer_momentum: η and μ. The defaults suit runs of hundreds of outer steps.
+        delay: the steps that a message may take. The progress made meanwhile is kept.
+        compression: "int8" or "int4", or on the complete graph "top-k". What is dropped goes later.
+        fraction: the share of the numbers that "top-k" sends, in two bytes each.
+
+    Example:
+        adamw = torch.optim.AdamW(model.parameters())
+        opt = gm.optim.DiLoCo(adamw, sync_every=32, fragments=8, delay=2, compression="int4")
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        *,
+        sync_every: int,
+        outer_lr: float = 0.7,
+        outer_momentum: float = 0.9,
+        topology: Topology | str = "complete",
+        fragments: int = 1,
+        delay: int = 0,
+        compression: str | None = None,
+        fraction: float = 0.05,
+        match_rate: bool = False,
+        overlap: Overlap = True,
+        broadcast_parameters: bool = True,
+        wire_dtype: torch.dtype | None = None,
+        shared_memory: bool = True,
+        nonfinite: Nonfinite = "raise",
+        grad_scaler: torch.amp.GradScaler | None = None,
+    ) -> None:
+        arguments = dict(locals())
+        _options.whole("sync_every", sync_every)
+        _options.whole("fragments", fragments)
+        if sync_every % fragments:
+            raise ValueError(
+                f"sync_every is {sync_every}; the {fragments} fragments take turns, so give a "
+                f"multiple of {fragments}"
+            )
+        _options.number(arguments, "outer_momentum", below=1)
+        if not _options.number(arguments, "outer_lr"):
+            raise ValueError("outer_lr is 0; give a rate above 0, such as 0.7")
+        complete = getattr(topology, "name", topology) == "complete"
+        rule = (OnAll if complete else OnGraph)(outer_lr, outer_momentum)
+        if compression == "top-k":
+            if not complete:
+                raise ValueError(
+                    "top-k needs topology='complete': on other graphs the weights themselves "
+                    "travel, and no part of those can be left out. Use compression='int4'."
+                )
+            rule.wire_codec = BlockTopK(_options.fraction(fraction))
+            rule.compressions, rule.fraction = ("top-k",), float(fraction)
+        super().__init__(rule, arguments | {"mix_every": sync_every // fragments})

@@ -1,0 +1,99 @@
+"""Carries an Adam recipe over from all-reduce.
+
+Adam divides by the size of the gradient. One rank's is noisier than the mean of all, so its steps
+are shorter: by √n where all is noise, and not at all where the ranks agree. Now and then the ranks
+pool a few numbers of their gradients to find that factor, and multiply the rate by it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor, optim
+
+from gossip_mpi.optim._rule import Agent
+from gossip_mpi.optim._team import Team
+
+SAMPLES = 512
+_LONGEST_GAP = 512
+_SHARE = "share of the mean gradient"
+
+
+def is_adaptive(optimizer: optim.Optimizer) -> bool:
+    """Whether its steps do not grow with the gradient, and it does not choose its own rate."""
+    known = isinstance(optimizer, optim.RMSprop | optim.Adagrad | optim.Adafactor | optim.Muon)
+    # Prodigy and D-Adaptation have the last two.
+    settings = optimizer.defaults.keys() & {"betas", "d", "d0"}
+    return known or settings == {"betas"}
+
+
+def measures(step: int) -> bool:
+    """Steps 0, 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on."""
+    return step % min(_LONGEST_GAP, 1 << max(0, step.bit_length() - 2)) == 0
+
+
+class RateMatcher:
+    def __init__(self, optimizer: optim.Optimizer, agent: Agent, team: Team) -> None:
+        self._optimizer, self._agent, self._team = optimizer, agent, team
+        self._pooled: Callable[[], Tensor] | None = None
+
+    @property
+    def factor(self) -> float:
+        return self._agent.memory.get(_SHARE, 1.0) ** -0.5 if self._agent.size > 1 else 1.0
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        """Only the optimizer sees the higher rate. Schedulers and logs keep the user's."""
+        factor, changed = self.factor, []
+        for group in self._optimizer.param_groups if factor != 1 else ():
+            scales = {"lr": factor} | (
+                {"weight_decay": 1 / factor} if self._decouples(group) else {}
+            )
+            for key in (key for key in scales if group.get(key) is not None):
+                changed.append((group, key, group[key]))
+                group[key] = group[key] * scales[key]
+        try:
+            yield
+        finally:
+            for group, key, value in changed:
+                group[key] = value
+
+    def offer(self, *, idle: bool) -> None:
+        if self._agent.size > 1 and measures(self._agent.step):
+            g = _sample(self._agent, idle)
+            self._pooled = self._team.pool(torch.stack([g, g.square()]), "step() with match_rate")
+
+    def take(self) -> None:
+        """Every rank calls this, once all have made their offers."""
+        pooled, self._pooled = self._pooled, None
+        if not pooled:
+            return
+        mean, square = pooled()
+        if (used := square > 0).any():
+            memory, least = self._agent.memory, 1 / self._agent.size
+            share = max(least, float((mean[used].square() / square[used]).mean()))
+            memory[_SHARE] = (memory.get(_SHARE, share) + share) / 2
+
+    def _decouples(self, group: dict) -> bool:
+        """Whether the decay is lr × weight_decay, whatever the gradient."""
+        for key in group.keys() & {"decoupled_weight_decay", "weight_decouple"}:
+            return bool(group[key])
+        return not isinstance(self._optimizer, optim.Adamax | optim.RMSprop | optim.Adagrad)
+
+
+def _sample(agent: Agent, idle: bool) -> Tensor:
+    """Numbers at places that all ranks draw alike. A missing gradient counts as zero."""
+    params = [param for param in agent.trained() if param.requires_grad]
+    ends = torch.tensor([0, *(param.numel() for param in params)], device="cpu").cumsum(0)
+    draw = torch.Generator().manual_seed(agent.step)
+    shift = torch.rand(SAMPLES, dtype=torch.float64, generator=draw, device="cpu")
+    places = ((torch.arange(SAMPLES, device="cpu") + shift) * (int(ends[-1]) / SAMPLES)).long()
+    owners = torch.searchsorted(ends, places, right=True) - 1
+    sample = torch.zeros_like(shift)
+    for owner in owners.unique().tolist() if ends[-1] and not idle else ():
+        if (grad := params[owner].grad) is not None:
+            own = (places[owners == owner] - ends[owner]).to(grad.device)
+            sample[owners == owner] = grad.to_dense().reshape(-1)[own].real.cpu().double()
+    return sample.nan_to_num_(0, 0, 0)

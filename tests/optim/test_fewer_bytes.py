@@ -1,0 +1,189 @@
+"""Compression, fragments, delay and the matched rate."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import gossip_mpi as gm
+from gossip_mpi._transport.channel import Channel
+from tests.optim.dense import gather
+from tests.optim.table import EARLY, SYNCHRONOUS, TABLE, graph, mlp, ours, reference, takes, train
+from tests.optim.test_recursions import SCHEDULE, quadratic
+
+pytestmark = [pytest.mark.mpi, pytest.mark.ranks(3)]
+
+WHOLE = [name for name in SYNCHRONOUS if "streamed" not in name]
+
+
+def sgd(params):
+    return torch.optim.SGD(params, lr=1.0)
+
+
+def rounded(x, bits):
+    """Rows of whole blocks, as docs/optimizers.md describes the format."""
+    blocks = x.reshape(-1, 64).astype(np.float32)
+    peaks = np.abs(blocks).max(1, keepdims=True) / np.float32(2 ** (bits - 1) - 1)
+    scales = torch.from_numpy(np.maximum(peaks, 2.0**-100)).bfloat16().float().numpy()
+    return (np.round(blocks / scales) * scales).reshape(x.shape).astype(np.float64)
+
+
+def pushes(step):
+    return np.random.default_rng(step).normal(size=(gm.size(), 128)) * 1e-3
+
+
+def walk(make, steps=6):
+    """A parameter at 1, which each rank pushes about by a thousandth."""
+    x = nn.Parameter(torch.ones(128, dtype=torch.float64))
+    opt = make([x])
+    for step in range(steps):
+        x.grad = -torch.from_numpy(pushes(step)[gm.rank()])
+        opt.step()
+    return x.detach().numpy()
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [(n, {"fragments": 3}) for n in WHOLE if takes(n, "fragments") and "DiLoCo" not in n]
+    + [
+        ("DSGD", {"fragments": 2, "mix_every": 2, "average_every": 5}),
+        ("AdaptWithCombine", {"fragments": 2, "delay": 0}),
+        ("AdaptWithCombine", {"fragments": 3, "delay": 3}),
+        ("AdaptWithCombine", {"fragments": 2, "mix_every": 2, "delay": 3}),
+        ("AdaptWithCombine", {"fragments": 500, "delay": 1}),
+        ("AdaptWithCombine", {"mix_every": 3, "delay": 1}),
+        ("DiLoCo", {"sync_every": 4, "fragments": 2, "delay": 4}),
+    ],
+)
+def test_fragments_and_delays_follow_the_dense_recursion(name, options):
+    x = quadratic(name, None, SCHEDULE[:5] * 2, **EARLY, **options)
+    expected = quadratic(name, None, SCHEDULE[:5] * 2, reference, **options)
+    np.testing.assert_allclose(x, expected, atol=1e-10, rtol=0)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_ranks_mix_their_rounded_distances_from_the_start(bits):
+    topology, x = graph("one-peer-exponential"), np.ones((gm.size(), 128))
+    for step in range(6):
+        sent = rounded(x - 1, bits)
+        x = x + pushes(step) + topology.matrix(step) @ sent - sent
+    found = walk(lambda p: ours("AdaptWithCombine", p, topology, sgd, compression=f"int{bits}"))
+    np.testing.assert_allclose(found, x[gm.rank()], atol=1e-12, rtol=0)
+
+
+@pytest.mark.parametrize("compression", ["int4", "top-k"])
+def test_diloco_feeds_back_what_it_could_not_send(compression):
+    outer, m, error = np.ones(128), 0, 0
+    for step in range(0, 6, 2):
+        change = error - pushes(step) - pushes(step + 1)
+        least = np.sort(np.abs(change))[:, -64:][:, :1] * (compression == "top-k")
+        kept, sent = np.abs(change) >= least, 0 * change
+        sent[kept] = rounded(change[kept], 4)
+        error, m = change - sent, 0.6 * m + sent.mean(0)
+        outer = outer - 0.7 * (sent.mean(0) + 0.6 * m)
+    found = walk(lambda p: ours("DiLoCo", p, inner=sgd, compression=compression, fraction=0.5))
+    np.testing.assert_allclose(found, outer - error[gm.rank()], atol=1e-9, rtol=0)
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("topology", ["one-peer-exponential", "hierarchical"])
+def test_four_bits_keep_the_mean_and_mix_a_model_that_hardly_moves(topology):
+    def run(**options):
+        def make(params):
+            return ours("AdaptThenCombine", params, graph(topology), sgd, **options)
+
+        return np.array(gather(walk(make, 40)))
+
+    x, unmixed = run(compression="int4"), run(mix_every=99)
+    np.testing.assert_allclose(x.mean(0), unmixed.mean(0), atol=1e-8, rtol=0)
+    assert x.std(0).mean() < 0.15 * unmixed.std(0).mean()
+
+
+@pytest.mark.parametrize("name", [n for n in WHOLE if takes(n, "compression") and "Choco" not in n])
+def test_eight_bits_are_close_to_the_recursion_with_the_same_bits_on_every_path(name):
+    x = quadratic(name, None, SCHEDULE[:5], compression="int8", **EARLY)
+    np.testing.assert_allclose(x, quadratic(name, None, SCHEDULE[:5], reference), atol=0.01)
+    later = quadratic(name, None, SCHEDULE[:5], compression="int8", overlap=False)
+    np.testing.assert_array_equal(x, later)
+
+
+def test_each_step_sends_its_share_of_the_bytes(monkeypatch):
+    x, sent, send = nn.Parameter(torch.zeros(64, 1024)), [], Channel.send
+    opt = ours("AdaptWithCombine", [x], compression="int4", fragments=16, delay=2, **EARLY)
+    opt.step()
+    monkeypatch.setattr(
+        Channel, "send", lambda c, data, *a, **k: sent.append(data) or send(c, data, *a, **k)
+    )
+    for _ in range(16):
+        opt.step()
+    assert 100 < x.nbytes * 16 / sum(data.nbytes for data in sent) < 16 * 7.53
+
+
+def test_freezing_with_fragments_in_flight_keeps_the_mean():
+    model = mlp()
+    opt = ours("AdaptWithCombine-streamed", model.parameters(), broadcast_parameters=False)
+    before = gm.allreduce(nn.utils.parameters_to_vector(model.parameters()), op="mean")
+    for step in range(30):
+        model[2].requires_grad_(step not in (4, 5))
+        opt.step()
+    after = nn.utils.parameters_to_vector(model.parameters())
+    torch.testing.assert_close(gm.allreduce(after, op="mean"), before, atol=1e-14, rtol=0)
+    torch.testing.assert_close(after, before, atol=0.05, rtol=0)
+
+
+@pytest.mark.parametrize(("noise", "factor"), [(1, 3**0.5), (0, 1)])
+def test_the_matched_rate_takes_adam_as_far_as_on_the_mean_gradient(noise, factor):
+    def distance(name, **options):
+        x = nn.Parameter(torch.zeros(4096))
+        opt = ours(name, [x], inner=lambda p: torch.optim.Adam(p, 1e-3), **options)
+        draw = torch.Generator().manual_seed(gm.rank())
+        for _ in range(40):
+            x.grad = 0.1 + noise * torch.randn(len(x), generator=draw)
+            opt.step()
+        assert opt.param_groups[0]["lr"] == 1e-3
+        return gm.allreduce(x.mean().item(), op="mean")
+
+    exact = distance("AverageGradients")
+    assert exact / distance("AdaptWithCombine") == pytest.approx(factor, rel=0.1)
+    assert exact / distance("AdaptWithCombine", match_rate=True) == pytest.approx(1, rel=0.1)
+
+
+def test_the_matched_rate_changes_neither_the_decay_nor_sgd():
+    def run(inner, **options):
+        model, unused = mlp(), nn.Parameter(torch.ones(1, dtype=torch.float64))
+        unused.grad = torch.zeros_like(unused)
+        opt = ours("AdaptWithCombine", [*model.parameters(), unused], inner=inner, **options)
+        opt.zero_grad = model.zero_grad
+        return train(model, opt, range(5))[0].weight, unused
+
+    for inner in TABLE["AdaptWithCombine"].arguments["inner"], sgd:
+        matched, plain = run(inner, match_rate=True), run(inner)
+        assert torch.equal(matched[0], plain[0]) == (inner is sgd)
+        torch.testing.assert_close(matched[1], plain[1], atol=1e-14, rtol=0)
+
+
+def test_clipping_the_mean_gradient():
+    x = nn.Parameter(torch.zeros(2))
+    opt = gm.optim.AverageGradients(sgd([x]), max_grad_norm=0.5)
+    x.grad = torch.tensor([3.0, 4.0]) * gm.rank() + torch.tensor([9.0, 0]) * (gm.rank() - 1)
+    opt.step()
+    torch.testing.assert_close(x.detach(), torch.tensor([-0.3, -0.4]))
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize(
+    ("name", "options", "cure"),
+    [
+        ("DSGD", {"compression": "fp4"}, "use one of None, 'int8', 'int4'"),
+        ("DSGD", {"compression": "int8", "wire_dtype": torch.float16}, "give one of them"),
+        ("DSGD", {"fragments": 0}, "at least 1"),
+        ("DSGD", {"fragments": 5000}, "at most 1024"),
+        ("AdaptWithCombine", {"fragments": 2, "delay": 3}, "use more fragments"),
+        ("DiLoCo", {"sync_every": 5, "fragments": 2}, "multiple of 2"),
+        ("DiLoCo", {"outer_lr": 0}, "above 0"),
+        ("DiLoCo", {"compression": "top-k", "topology": "ring"}, "needs topology='complete'"),
+    ],
+)
+def test_bad_options(name, options, cure):
+    with pytest.raises(ValueError, match=cure):
+        ours(name, mlp().parameters(), **options)
