@@ -2,6 +2,7 @@
 
 from gossip_mpi._engine.codecs import Codec
 from gossip_mpi.optim._asynchronous import AsyncPushSum
+from gossip_mpi.optim._auto import Auto
 from gossip_mpi.optim._choco import ChocoSGD
 from gossip_mpi.optim._corrected import ExactDiffusion, GradientTracking, StochasticGradientPush
 from gossip_mpi.optim._decentlam import DecentLaM
@@ -20,6 +21,7 @@ __all__ = [
     "AdaptWithCombine",
     "Agent",
     "AsyncPushSum",
+    "Auto",
     "AverageGradients",
     "ChocoSGD",
     "Codec",

@@ -33,7 +33,7 @@ class Agreement:
     def __init__(self, agent: Agent, team: Team, *, broadcast: bool) -> None:
         self._agent, self._team, self._broadcast = agent, team, broadcast
         # By identity, which is faster than a tensor's hash.
-        self._admitted: dict[int, Tensor] = {}
+        self.admitted: dict[int, Tensor] = {}
         # Two ranks whose rates have differed, once this rank has heard of any.
         self._apart: Sequence[float] = math.nan, math.nan
         self._warned: set[str] = set()
@@ -57,18 +57,18 @@ class Agreement:
     def admit(self, what: str) -> None:
         """Compares the parameters if any are new, and gives all ranks rank 0's values of those."""
         params = [param for group in self._agent.param_groups for param in group["params"]]
-        if self._admitted.keys() >= set(map(id, params)):
+        if self.admitted.keys() >= set(map(id, params)):
             return
 
         def taking_in_parameters() -> None:
             self._compare(what)
-            new = [param for param in params if id(param) not in self._admitted]
+            new = [param for param in params if id(param) not in self.admitted]
             if self._broadcast and self._team.size > 1:
                 self._team.broadcast(new, 0, what)
             early.disown(new)
 
         self._team.together(taking_in_parameters)
-        self._admitted |= {id(param): param for param in params}
+        self.admitted |= {id(param): param for param in params}
 
     def note(self, idle: bool) -> list[float]:
         """What goes to the neighbors with each message: this rank's rates, and `_apart`."""

@@ -15,7 +15,7 @@ from gossip_mpi._engine.mixer import Mixer
 from gossip_mpi._ops.averaging import describe
 from gossip_mpi.optim._agreement import names_of
 from gossip_mpi.optim._rule import Agent
-from gossip_mpi.optim._team import Team
+from gossip_mpi.optim._team import Facts, Team
 
 
 def signature(trained: dict[Tensor, int]) -> list[Any]:
@@ -93,7 +93,7 @@ class Planner:
         self._plan: Plan | None = None
         self.connection: Connection | None = None
         # One that is out of use stays open until all ranks have met, as some may still need it.
-        self._last: Connection | None = None
+        self.last: Connection | None = None
 
     def current(self, trained: dict[Tensor, int] | None = None) -> Plan:
         trained = self._agent.trained() if trained is None else trained
@@ -105,22 +105,24 @@ class Planner:
         known = self.connection and self.connection.plan
         return known is plan or bool(known and known.signature == plan.signature)
 
-    def connect(self, plan: Plan, make_mixer: Callable[[Layout], Mixer]) -> Connection:
+    def connect(
+        self, plan: Plan, make_mixer: Callable[[Layout], Mixer], settings: Facts
+    ) -> Connection:
         """Every rank calls this."""
         changed = "step() after freezing, unfreezing, adding or loading parameters"
-        what = changed if self._last else "the first step"
+        what = changed if self.last else "the first step"
 
         def regrouping() -> Connection:
-            facts = [("the optimizer's step", str(self._agent.step)), *plan.facts]
+            facts = [("the optimizer's step", str(self._agent.step)), *settings, *plan.facts]
             self._team.check_same(facts, what)
-            if self._last:
-                self._last.fail("the optimizer's parameters have changed")
+            if self.last:
+                self.last.fail("the optimizer's parameters have changed")
             # The old buffers go first, so that memory never holds both.
-            self.connection = self._last = None
+            self.connection = self.last = None
             mixers = [make_mixer(plan.layout) for _ in range(self._lanes)]
             made = Connection(plan, [Exchange(mixer, self._agent.name) for mixer in mixers])
             # Set here, so that a loss in the agreement that follows drops it again.
-            self.connection = self._last = made
+            self.connection = self.last = made
             return made
 
         return self._team.together(regrouping)

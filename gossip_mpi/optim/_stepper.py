@@ -79,13 +79,19 @@ class Stepper:
     def start(self, facts: list[tuple[str, str]]) -> None:
         """Compares the settings between ranks, and gives all of them rank 0's parameters."""
         agent = self.agent
-        own = [(name, str(value)) for name, value in self.settings().items()][2:]
-        self.agreement.start([*facts, *own], self.read_settings)
+        self.agreement.start([*facts, *self._facts()], self.read_settings)
         self.first_memory = copy.deepcopy(agent.memory)
         plan = self.planner.current()
         if self.options.overlap == "force" and agent.size > 1 and self._reads_gradients:
             self._connection(plan)
             self.regrouped = False
+
+    def take_over(self, other: Stepper) -> None:
+        """In place of `start`: goes on where a stepper of the same optimizer has stopped."""
+        self.agent.step, self.agent.memory = other.agent.step, other.agent.memory
+        self.agent.losses, self.first_memory = other.agent.losses, other.first_memory
+        self.agreement.admitted = other.agreement.admitted
+        self.planner.last = other.planner.last
 
     @property
     def mixes(self) -> bool:
@@ -254,6 +260,9 @@ class Stepper:
         shared = {**self.agent.memory, "step": self.agent.step, **self._values}
         return [each | shared for each in self._numbers()]
 
+    def _facts(self) -> list[tuple[str, str]]:
+        return [(name, str(value)) for name, value in self.settings().items()][2:]
+
     def _numbers(self) -> list[dict[str, Any]]:
         name, defaults, wrapped = self.agent.name, self.rule.group_defaults, bool(self.inner)
         return [_options.numbers(name, g, defaults, wrapped) for g in self.agent.param_groups]
@@ -272,7 +281,7 @@ class Stepper:
         if self.planner.connection and self.planner.serves(plan):
             return self.planner.connection
         self.early = self.planner.connection = None
-        connection = self.planner.connect(plan, self._mixer)
+        connection = self.planner.connect(plan, self._mixer, self._facts())
         self.regrouped = self.team.survives
         self._unequal &= not self.planner.connection
         force = self.options.overlap == "force"

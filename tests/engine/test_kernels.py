@@ -154,7 +154,8 @@ def test_packing_gives_torchs_bytes_and_can_be_repeated(length, bits, dtype, thr
     x = torch.zeros(padded, dtype=dtype)
     x[:length] = operands(dtype, 600)[0, :length] * torch.logspace(-9, 9, length)
     x[BLOCK : 2 * BLOCK] = 0
-    assert copy(x, packed := blank()) == copy(x, packed, compare=True) == (True, False)
+    packed = blank()
+    assert copy(x, packed) == copy(x, packed, compare=True) == (True, False)
     assert torch.equal(packed.data, blank().copy_(x).data)
     steps = x.view(-1, BLOCK).abs().amax(1, keepdim=True) / bits.largest
     assert ((packed.unpacked() - x).view(-1, BLOCK).abs() <= 0.51 * steps).all()

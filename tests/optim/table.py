@@ -84,6 +84,7 @@ TABLE = {
         dense.diloco, OUTER | STREAMED | {"sync_every": 3}, ("complete", *ANY[::4]), False, True
     ),
     "AverageGradients": Row(dense.mean_gradient, {"inner": ADAMW}, ("complete",), True, True),
+    "Auto": Row(None, {"inner": ADAMW}, early=False, plain_alone=True),
     "AsyncPushSum": Row(None, {"inner": ADAMW}, early=False, plain_alone=True),
 }
 SYNCHRONOUS = [name for name, row in TABLE.items() if row.recursion]

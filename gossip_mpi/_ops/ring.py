@@ -1,0 +1,59 @@
+"""Times the link from each rank to the next, with all of them in use at once, as in training."""
+
+from __future__ import annotations
+
+import time
+from typing import NamedTuple
+
+import numpy as np
+
+from gossip_mpi._job import runtime
+from gossip_mpi._ops.everyone import allgather_objects
+from gossip_mpi._ops.survival import atomic
+from gossip_mpi._transport.channel import Channel
+
+_WHAT = "the measurement of the links"
+_BYTES = 1 << 14, 1 << 24
+# A shorter trip says more about a rate limiter's burst, or TCP's slow start, than about the link.
+_SECONDS, _ROUND_TRIPS = 0.06, 4
+
+
+class Hop(NamedTuple):
+    # In seconds, and in bytes a second.
+    round_trip: float
+    bandwidth: float
+
+
+@atomic
+def measuring_the_links() -> list[Hop]:
+    """Every rank calls this, and gets the same list."""
+    channel = runtime.world().open_channel(3)
+    pings = np.array(allgather_objects(min(_trip(channel, 0) for _ in range(3)), _WHAT))
+    size, trips = _BYTES[0], list[np.ndarray]()
+    # Two long trips of one size, since a single one may have met a hiccup.
+    while len(trips) < 2:
+        trips.append(np.array(allgather_objects(_trip(channel, size), _WHAT)))
+        share = ((trips[-1] - pings) / (_SECONDS + _ROUND_TRIPS * pings)).max()
+        if share < 1 and size < _BYTES[1]:
+            size, trips = size * (4 if share < 0.4 else 2), []
+    seconds = np.minimum(*trips)
+    return list(
+        map(Hop, pings.tolist(), (size / np.maximum(seconds - pings, seconds / 2)).tolist())
+    )
+
+
+def _trip(channel: Channel, size: int) -> float:
+    """The seconds until the next rank says that it has got so many bytes from this one."""
+    world = runtime.world()
+    before, after = (world.rank - 1) % world.size, (world.rank + 1) % world.size
+    # Random, as a tunnel may compress.
+    data = np.random.default_rng(0).bytes(size)
+    arrives = channel.receive(np.ones(size, np.uint8), before, 0)
+    rest = [channel.send(b"", before, 1), channel.send(b"", before, 2, after=[arrives])]
+    # The clock starts once the other is ready, so that it does not count its being late.
+    world.wait([channel.receive(bytearray(), after, 1)], _WHAT)
+    began = time.perf_counter()
+    world.wait([channel.receive(bytearray(), after, 2), channel.send(data, after, 0)], _WHAT)
+    seconds = time.perf_counter() - began
+    world.wait(rest, _WHAT)
+    return seconds
