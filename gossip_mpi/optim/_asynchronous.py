@@ -33,14 +33,22 @@ class _AnyGraph(Combine):
 class AsyncPushSum(GossipOptimizer):
     """Steps the wrapped optimizer, takes in whatever has come, and passes a share on.
 
-    Ranks may run at any speeds, and take different numbers of steps. Every rank builds it, with
-    the same arguments. See docs/asynchronous.md.
+        u = w(x + Δ) + Σuⱼ
+        w⁺ = w + Σwⱼ
+        x⁺ = u/w⁺
 
-    Example:
-        opt = gm.optim.AsyncPushSum(torch.optim.SGD(model.parameters(), 0.1), topology="ring")
-        with opt.join():
-            for batch in loader:
-                ...
+    Δ is the wrapped optimizer's update, and the sums are over the shares that have arrived. A rank
+    then sends equal shares of u and w⁺ on, and keeps the rest. Choose it where some rank is slower
+    throughout: ranks may run at any speeds, and take different numbers of steps. Every rank builds
+    it, with the same arguments. See docs/asynchronous.md.
+
+    Paper: [Assran and Rabbat, 2018](https://arxiv.org/abs/1803.08950).
+
+    Examples:
+        >>> opt = gm.optim.AsyncPushSum(torch.optim.SGD(model.parameters(), 0.1), topology="ring")
+        >>> with opt.join():
+        ...     model(inputs).sum().backward()
+        ...     opt.step()
     """
 
     def __init__(

@@ -34,15 +34,19 @@ _ALONE = Choice(
 class Auto(GossipOptimizer):
     """Makes any torch optimizer decentralized, in the way that suits this job's links.
 
-    The ranks time 8 steps without exchanges, and then their links. On fast links they go on as
-    `AverageGradients`. On slow ones they go on as `AdaptWithCombine` with Adam's rate matched, and
-    send as much as a step's computation hides. Rank 0 logs the choice, and checkpoints hold it.
-    Since it depends on timings, build the logged call yourself to repeat a run.
+    The ranks time their first few steps, without exchanges, and then their links. On fast links
+    they go on as `AverageGradients`. On slow ones they go on as `AdaptWithCombine` with
+    `match_rate`, and send as much as a step's computation hides. Those two have the equations and
+    the papers.
 
-    Every rank builds it, with the same arguments. None of them needs tuning.
+    Choose it unless you need a particular algorithm. Rank 0 logs the choice, and checkpoints hold
+    it. Since the choice depends on timings, build the logged call yourself to repeat a run. Every
+    rank builds it, with the same arguments.
 
-    Example:
-        opt = gm.optim.Auto(torch.optim.AdamW(model.parameters(), lr=3e-4))
+    Examples:
+        >>> opt = gm.optim.Auto(torch.optim.AdamW(model.parameters(), lr=3e-4))
+        >>> model(inputs).sum().backward()
+        >>> opt.step()
     """
 
     def __init__(

@@ -47,16 +47,28 @@ class Choco(Rule):
 
 
 class ChocoSGD(GossipOptimizer):
-    """v = x − γg, q = compress(v − h), h⁺ = h + q and x⁺ = v + η(Wh⁺ − h⁺). Only q is sent.
+    """SGD that sends only q, a compressed change to h, the neighbors' copy of this rank's model.
 
-    It needs a static graph, and sends inside `step()`. Every rank builds it, with the same
-    arguments.
+        v = x − γg
+        q = compress(v − h)
+        h⁺ = h + q
+        x⁺ = v + η(Wh⁺ − h⁺)
+
+    Choose it for plain SGD where bytes matter more than steps. It needs a static graph, and sends
+    inside `step()`. Every rank builds it, with the same arguments.
+
+    Paper: [Koloskova et al., 2019](https://arxiv.org/abs/1902.00340).
 
     Args:
         compression: "top-k" sends the largest numbers of each tensor with their places,
             "sign" one bit for each number, and "int8" and "int4" so many.
         fraction: the share of each tensor that "top-k" sends.
         mixing_rate: η. The stronger the compression, the smaller it must be.
+
+    Examples:
+        >>> opt = gm.optim.ChocoSGD(model.parameters(), 0.1, topology="ring", compression="sign")
+        >>> model(inputs).sum().backward()
+        >>> opt.step()
     """
 
     def __init__(

@@ -85,14 +85,25 @@ class Diffusion(Rule):
 
 
 class ExactDiffusion(GossipOptimizer):
-    """ψ = x − γg and x⁺ = W(ψ + x − ψ_previous), which has no bias from differing data.
+    """`DSGD` with a correction that removes the bias from data that differs by rank.
 
-    It needs a static, symmetric W, and must mix with it in every step. Every rank builds it, with
-    the same arguments.
+        ψ = x − γg
+        x⁺ = W(ψ + x − ψ_previous)
+
+    Choose it to reach the exact optimum at a constant rate, where gradients have little noise. It
+    needs a static, symmetric W, and must mix with it in every step. Every rank builds it, with the
+    same arguments.
+
+    Paper: [Yuan et al., 2019](https://arxiv.org/abs/1702.05122).
 
     Args:
         mixing_rate: the α of the lazy weights (1 − α)I + αW. By default 1, or ½ on a graph where
             that would diverge.
+
+    Examples:
+        >>> opt = gm.optim.ExactDiffusion(model.parameters(), lr=0.1, topology="ring")
+        >>> model(inputs).sum().backward()
+        >>> opt.step()
     """
 
     def __init__(
@@ -137,9 +148,21 @@ class Tracking(Rule):
 
 
 class GradientTracking(GossipOptimizer):
-    """u = y + g − g_previous, x⁺ = W(x − γu) and y⁺ = Wu, so y tracks the mean gradient.
+    """SGD along y, each rank's running estimate of the mean gradient.
 
-    It sends two models' bytes a step. Every rank builds it, with the same arguments.
+        u = y + g − g_previous
+        x⁺ = W(x − γu)
+        y⁺ = Wu
+
+    Choose it in place of `ExactDiffusion` where the graph changes or is directed. It sends two
+    models' bytes a step. Every rank builds it, with the same arguments.
+
+    Paper: a form of the DIGing of [Nedić et al., 2016](https://arxiv.org/abs/1607.03218).
+
+    Examples:
+        >>> opt = gm.optim.GradientTracking(model.parameters(), lr=0.1, topology="ring")
+        >>> model(inputs).sum().backward()
+        >>> opt.step()
     """
 
     def __init__(
@@ -190,13 +213,25 @@ _pushed = functools.lru_cache(maxsize=8)(_push.pushed)
 
 
 class StochasticGradientPush(GossipOptimizer):
-    """u⁺ = C(u − γg), w⁺ = Cw and x = u/w, which weighs all ranks evenly on any directed graph.
+    """SGD that weighs all ranks' data evenly on any directed graph.
 
-    Every rank builds it, with the same arguments.
+        u⁺ = C(u − γg)
+        w⁺ = Cw
+        x = u/w
+
+    The columns of C sum to 1, and each rank's w starts at 1. Choose it where links are one-way and
+    some ranks have more of them than others. Every rank builds it, with the same arguments.
+
+    Paper: [Assran et al., 2019](https://arxiv.org/abs/1811.10792).
 
     Args:
         topology: C itself, if its columns sum to 1; that may also be a plain matrix. On any other
             topology each rank splits evenly between itself and its destinations.
+
+    Examples:
+        >>> opt = gm.optim.StochasticGradientPush(model.parameters(), 0.1, topology="exponential")
+        >>> model(inputs).sum().backward()
+        >>> opt.step()
     """
 
     def __init__(

@@ -64,12 +64,17 @@ class CorrectedMomentum(Floored):
 
 
 class DecentLaM(GossipOptimizer):
-    """Momentum SGD without DmSGD's extra bias (Yuan et al., ICCV 2021).
+    """Momentum SGD without the extra bias that momentum gives `DmSGD`.
 
-    Published:   z = x − γg,         x⁺ = Wz − γβm,  m⁺ = βm + g + (z − Wz)/γ.
-    Stabilized:  z = x − γ(βm + g),  x⁺ = Wz,        m⁺ the same.
+        published:   z = x − γg          x⁺ = Wz − γβm
+        stabilized:  z = x − γ(βm + g)   x⁺ = Wz
+        both:        m⁺ = βm + g + (z − Wz)/γ
 
-    Every rank builds it, with the same arguments.
+    Choose it for momentum SGD on a static graph, above all with large batches or data that differs
+    by rank. The published form diverges on graphs that change at every step; the stabilized one is
+    ours. Every rank builds it, with the same arguments.
+
+    Paper: [Yuan et al., 2021](https://arxiv.org/abs/2104.11981).
 
     Args:
         variant: "published", "stabilized", or "auto" for the published rule wherever a short
@@ -79,8 +84,10 @@ class DecentLaM(GossipOptimizer):
         lr_floor: the least γ to divide by. By default 0.1% of the largest rate so far, or 10%
             where the parameters or the wire have 16 bits.
 
-    Example:
-        opt = gm.optim.DecentLaM(model.parameters(), 0.1, momentum=0.9, topology="random-match")
+    Examples:
+        >>> opt = gm.optim.DecentLaM(model.parameters(), 0.1, momentum=0.9, topology="ring")
+        >>> model(inputs).sum().backward()
+        >>> opt.step()
     """
 
     def __init__(

@@ -66,11 +66,19 @@ class OnGraph(_Outer):
 
 
 class DiLoCo(GossipOptimizer):
-    """Δ = φ − x, m⁺ = μm + Δ, φ⁺ = W(φ − η(Δ + μm⁺)) and x⁺ = φ⁺, once in `sync_every` steps.
+    """Many steps of the wrapped optimizer, and then an outer step along the way that they went.
 
-    On the complete graph this is DiLoCo (Douillard et al., 2023, arXiv:2311.08105). In between,
-    and on a single rank, only the wrapped optimizer steps. Every rank builds it, with the same
-    arguments.
+        Δ = φ − x
+        m⁺ = μm + Δ
+        φ⁺ = W(φ − η(Δ + μm⁺))
+        x⁺ = φ⁺
+
+    φ are the weights after the last outer step. Between outer steps, and on a single rank, only the
+    wrapped optimizer steps. Choose it to carry over a DiLoCo recipe, or for long runs on links that
+    allow only rare exchanges. Every rank builds it, with the same arguments.
+
+    Paper: [Douillard et al., 2023](https://arxiv.org/abs/2311.08105), for the complete graph.
+    Fragments and the delay follow [Streaming DiLoCo](https://arxiv.org/abs/2501.18512).
 
     Args:
         sync_every: the steps between two outer steps of a parameter; a multiple of `fragments`.
@@ -79,9 +87,11 @@ class DiLoCo(GossipOptimizer):
         compression: "int8" or "int4", or on the complete graph "top-k". What is dropped goes later.
         fraction: the share of the numbers that "top-k" sends, in two bytes each.
 
-    Example:
-        adamw = torch.optim.AdamW(model.parameters())
-        opt = gm.optim.DiLoCo(adamw, sync_every=32, fragments=8, delay=2, compression="int4")
+    Examples:
+        >>> adamw = torch.optim.AdamW(model.parameters(), lr=3e-4)
+        >>> opt = gm.optim.DiLoCo(adamw, sync_every=32, fragments=8, delay=2, compression="int4")
+        >>> model(inputs).sum().backward()
+        >>> opt.step()
     """
 
     def __init__(

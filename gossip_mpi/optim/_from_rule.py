@@ -16,14 +16,22 @@ from gossip_mpi.topology import Topology
 class FromRule(GossipOptimizer):
     """Runs a `Rule` of your own, with overlap, checkpoints and all options of the others.
 
-    Every rank builds it, with the same arguments.
+    Every rank builds it, with the same arguments. See docs/new-algorithms.md.
 
     Args:
         params: the parameters, or a torch optimizer. That one takes each step first, with its own
             `lr` and `weight_decay`, and the rule then runs only in steps that mix.
 
-    Example:
-        opt = gm.optim.FromRule(model.parameters(), 0.1, rule=MyRule(), topology="ring")
+    Examples:
+        >>> class Descent(gm.optim.Rule):
+        ...     def message(self, v, z):
+        ...         z.copy_(v.x - v.lr * v.g)
+        ...
+        ...     def finish(self, v, pull):
+        ...         v.x.add_(pull - v.lr * v.g)
+        >>> opt = gm.optim.FromRule(model.parameters(), 0.1, rule=Descent(), topology="ring")
+        >>> model(inputs).sum().backward()
+        >>> opt.step()
     """
 
     def __init__(

@@ -28,10 +28,19 @@ class Descent(Rule):
 
 
 class DSGD(GossipOptimizer):
-    """Decentralized SGD: x⁺ = W(x − γg). Every rank builds it, with the same arguments.
+    """Decentralized SGD: a gradient step, and then the average with the neighbors.
 
-    Example:
-        opt = gm.optim.DSGD(model.parameters(), lr=0.1, topology="ring")
+        x⁺ = W(x − γg)
+
+    Choose it as the plain baseline. At a constant rate, data that differs by rank leaves a bias,
+    which `ExactDiffusion` removes. Every rank builds it, with the same arguments.
+
+    Paper: [Lian et al., 2017](https://arxiv.org/abs/1705.09056), who average before the step.
+
+    Examples:
+        >>> opt = gm.optim.DSGD(model.parameters(), lr=0.1, topology="ring")
+        >>> model(inputs).sum().backward()
+        >>> opt.step()
     """
 
     def __init__(
@@ -86,9 +95,21 @@ class Momentum(Rule):
 
 
 class DmSGD(GossipOptimizer):
-    """Decentralized momentum SGD: m⁺ = βm + g and x⁺ = W(x − γm⁺).
+    """Decentralized SGD in which each rank keeps a momentum of its own gradients.
 
-    With `nesterov` it steps along g + βm⁺. Every rank builds it, with the same arguments.
+        m⁺ = βm + g
+        x⁺ = W(x − γm⁺)
+
+    With `nesterov` it steps along g + βm⁺. Choose it for momentum SGD on a graph that changes at
+    every step. Momentum amplifies the bias from data that differs by rank, which `DecentLaM`
+    avoids. Every rank builds it, with the same arguments.
+
+    Paper: this is the baseline of [Yuan et al., 2021](https://arxiv.org/abs/2104.11981).
+
+    Examples:
+        >>> opt = gm.optim.DmSGD(model.parameters(), 0.1, momentum=0.9, topology="base-2")
+        >>> model(inputs).sum().backward()
+        >>> opt.step()
     """
 
     def __init__(
@@ -126,10 +147,21 @@ class MeanGradient(Momentum):
 
 
 class PmSGD(GossipOptimizer):
-    """The all-reduce baseline: `torch.optim.SGD` on the mean of all ranks' gradients.
+    """The all-reduce baseline: `torch.optim.SGD` on ḡ, the mean of all ranks' gradients.
 
-    A rank without a gradient counts as zero, and a parameter that no rank used is left alone.
-    Every rank builds it, with the same arguments.
+        m⁺ = βm + ḡ
+        x⁺ = x − γm⁺
+
+    Choose it to see what a decentralized form of SGD gives up; `AverageGradients` does the same for
+    any optimizer. A rank without a gradient counts as zero, and a parameter that no rank used is
+    left alone. Every rank builds it, with the same arguments.
+
+    Paper: the name is that of [Yuan et al., 2021](https://arxiv.org/abs/2104.11981).
+
+    Examples:
+        >>> opt = gm.optim.PmSGD(model.parameters(), lr=0.1, momentum=0.9)
+        >>> model(inputs).sum().backward()
+        >>> opt.step()
     """
 
     def __init__(
@@ -178,9 +210,21 @@ class QuasiGlobal(Floored):
 
 
 class QuasiGlobalMomentum(GossipOptimizer):
-    """x⁺ = W(x − γ(βm + g)) and m⁺ = βm + (1 − β)(x − x⁺)/γ: momentum of the mixed model.
+    """SGD whose momentum follows the mixed model, and not this rank's own gradients.
 
-    `lr_floor` is as for `DecentLaM`. Every rank builds it, with the same arguments.
+        x⁺ = W(x − γ(βm + g))
+        m⁺ = βm + (1 − β)(x − x⁺)/γ
+
+    Choose it to compare with `DecentLaM` on data that differs by rank. `lr_floor` is as for
+    `DecentLaM`. Every rank builds it, with the same arguments.
+
+    Paper: [Lin et al., 2021](https://arxiv.org/abs/2102.04761).
+
+    Examples:
+        >>> params = model.parameters()
+        >>> opt = gm.optim.QuasiGlobalMomentum(params, 0.1, momentum=0.9, topology="ring")
+        >>> model(inputs).sum().backward()
+        >>> opt.step()
     """
 
     def __init__(

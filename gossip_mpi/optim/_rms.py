@@ -83,11 +83,17 @@ class Masked(Rule):
 
 
 class DSGRMS(GossipOptimizer):
-    """DSGD with a hidden gradient: z = x − γMg + c(x) and x⁺ = Wz − c(x).
+    """`DSGD` with a hidden gradient.
 
-    M is a private random matrix with mean I, and c(x) is τ‖x‖/√L in each of the L entries. This
-    is obfuscation, not differential privacy: see docs/privacy.md. Every rank builds it, with the
-    same `topology`, `tau` and `mixing_rate`.
+        z = x − γMg + c(x)
+        x⁺ = Wz − c(x)
+
+    M is a private random matrix with mean I, and c(x) is τ‖x‖/√L in each of the L entries. Choose
+    it to blur the gradient for someone who reads the messages. This is obfuscation, not
+    differential privacy: see docs/privacy.md. Every rank builds it, with the same `topology`, `tau`
+    and `mixing_rate`.
+
+    Paper: "Dual Privacy Protection in Decentralized Learning".
 
     Args:
         sigma: the size of the noise in Mg, relative to ‖g‖ in each parameter tensor.
@@ -96,8 +102,10 @@ class DSGRMS(GossipOptimizer):
             that would diverge.
         key: fixes M, for experiments. By default it is private entropy of this process.
 
-    Example:
-        opt = gm.optim.DSGRMS(model.parameters(), 0.1, topology="ring", sigma=0.5, tau=0.3)
+    Examples:
+        >>> opt = gm.optim.DSGRMS(model.parameters(), 0.1, topology="ring", sigma=0.5, tau=0.3)
+        >>> model(inputs).sum().backward()
+        >>> opt.step()
     """
 
     def __init__(
@@ -141,11 +149,21 @@ class MaskedDiffusion(Masked):
 
 
 class EDSGRMS(GossipOptimizer):
-    """Exact diffusion with a hidden gradient, which has no bias from data that differs by rank.
+    """`ExactDiffusion` with a hidden gradient.
 
-    ψ = x − γMg,  z = ψ + x − ψ_previous + c(x_previous),  x⁺ = Wz − c(x_previous).
+        ψ = x − γMg
+        z = ψ + x − ψ_previous + c(x_previous)
+        x⁺ = Wz − c(x_previous)
 
-    It takes the arguments of `DSGRMS`, and must mix with one static graph in every step.
+    Choose it in place of `DSGRMS`, whose arguments it takes, where the data differs by rank. It
+    must mix with one static graph in every step. Every rank builds it.
+
+    Paper: "Dual Privacy Protection in Decentralized Learning".
+
+    Examples:
+        >>> opt = gm.optim.EDSGRMS(model.parameters(), 0.1, topology="ring", sigma=0.5, tau=0.3)
+        >>> model(inputs).sum().backward()
+        >>> opt.step()
     """
 
     def __init__(

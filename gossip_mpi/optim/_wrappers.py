@@ -28,12 +28,20 @@ class Combine(Rule):
 
 
 class AdaptThenCombine(GossipOptimizer):
-    """x⁺ = W(x + Δ), where Δ is the wrapped optimizer's update.
+    """Any torch optimizer's update Δ, and then the average with the neighbors.
 
-    It sends inside `step()`. Every rank builds it, with the same arguments.
+        x⁺ = W(x + Δ)
 
-    Example:
-        opt = gm.optim.AdaptThenCombine(torch.optim.Adam(model.parameters()), topology="ring")
+    Choose it where the exchange is cheap: the newest update is mixed too, but the exchange runs
+    inside `step()`, where nothing hides it. Every rank builds it, with the same arguments.
+
+    Paper: [Ying et al., 2021](https://arxiv.org/abs/2111.04287), on BlueFog.
+
+    Examples:
+        >>> adamw = torch.optim.AdamW(model.parameters(), lr=3e-4)
+        >>> opt = gm.optim.AdaptThenCombine(adamw, topology="ring", match_rate=True)
+        >>> model(inputs).sum().backward()
+        >>> opt.step()
     """
 
     def __init__(
@@ -57,17 +65,24 @@ class AdaptThenCombine(GossipOptimizer):
 
 
 class AdaptWithCombine(GossipOptimizer):
-    """x⁺ = Wx + Δ, where Δ is the wrapped optimizer's update.
+    """Any torch optimizer's update Δ, with the average of the weights from before that update.
+
+        x⁺ = Wx + Δ
 
     It sends a snapshot of x as a step ends, so the exchange is hidden behind the next forward and
-    backward pass, in any loop. Every rank builds it, with the same arguments.
+    backward pass, in any loop. Choose it on slow links when you want to set the options yourself;
+    `Auto` sets them for you. Every rank builds it, with the same arguments.
+
+    Paper: [Lian et al., 2017](https://arxiv.org/abs/1705.09056), for SGD.
 
     Args:
         delay: the steps from a snapshot to mixing it in; by default `mix_every`.
 
-    Example:
-        adamw = torch.optim.AdamW(model.parameters())
-        opt = gm.optim.AdaptWithCombine(adamw, topology="one-peer-exponential")
+    Examples:
+        >>> adamw = torch.optim.AdamW(model.parameters(), lr=3e-4)
+        >>> opt = gm.optim.AdaptWithCombine(adamw, topology="one-peer-exponential", match_rate=True)
+        >>> model(inputs).sum().backward()
+        >>> opt.step()
     """
 
     def __init__(
@@ -107,14 +122,23 @@ class KeepMean(Rule):
 class AverageGradients(GossipOptimizer):
     """The wrapped optimizer on the mean of all ranks' gradients, as in DistributedDataParallel.
 
-    Buckets leave during backward, and after `step()` each `.grad` is the mean. A rank without a
-    gradient counts as zero. Every rank builds it, with the same arguments.
+        ḡ = (g₁ + … + gₙ)/n
+        x⁺ = x + Δ(ḡ)
+
+    Choose it on one host or on fast links, where it needs the fewest steps and keeps all ranks
+    equal. The gradients leave during backward, and after `step()` each `.grad` is the mean. A rank
+    without a gradient counts as zero. Every rank builds it, with the same arguments.
+
+    Paper: [Li et al., 2020](https://arxiv.org/abs/2006.15704), on DistributedDataParallel.
 
     Args:
         max_grad_norm: clips the mean gradient. Clipping in your loop sees only this rank's.
 
-    Example:
-        opt = gm.optim.AverageGradients(torch.optim.AdamW(model.parameters()), max_grad_norm=1.0)
+    Examples:
+        >>> adamw = torch.optim.AdamW(model.parameters(), lr=3e-4)
+        >>> opt = gm.optim.AverageGradients(adamw, max_grad_norm=1.0)
+        >>> model(inputs).sum().backward()
+        >>> opt.step()
     """
 
     def __init__(
