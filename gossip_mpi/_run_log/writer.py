@@ -65,6 +65,7 @@ class RunLog:
         self._size = job.recovery.first_size
         self._path = path = log_format.path(Path(directory), self._rank)
         self._closing: contextlib.ExitStack | None = None
+        self._settings = optimizer._stepper.settings()
         with self._ending_on_a_fault(), contextlib.ExitStack() as stack:
             path.parent.mkdir(parents=True, exist_ok=True)
             self._file = stack.enter_context(path.open("ab"))
@@ -95,6 +96,8 @@ class RunLog:
             return
         step, taken = self._optimizer._stepper.agent.step, _all_steps()
         line: dict[str, Any] = {"step": step, "steps": taken - self._taken, "values": numbers}
+        if (settings := self._optimizer._stepper.settings()) != self._settings:
+            line["settings"] = self._settings = settings
         if step // _STEPS_PER_SKETCH != self._sketched:
             self._sketched = step // _STEPS_PER_SKETCH
             line["sketch"] = list(map(_finite, sketch(self._optimizer._params())))
@@ -147,6 +150,7 @@ class RunLog:
             "time": time.time(),
             "algorithm": self._optimizer._algorithm,
             "topology": self._optimizer.topology.name,
+            "settings": self._settings,
         }
 
     def _write(self, line: dict[str, Any]) -> None:

@@ -11,6 +11,8 @@ from gossip_mpi._transport.channel import Task, Transfer
 
 # Gets a track, a name, and the times at which something began and ended.
 Listener = Callable[[str, str, float, float], None]
+# Headers wait long for their turn, so their time would say nothing about the link.
+_LEAST_TIMED_BYTES = 1 << 12
 
 
 @dataclass(slots=True)
@@ -26,8 +28,7 @@ class _Flow:
         self.since = self.since if self.pending else now
         self.pending += 1
 
-    def finish(self, now: float, nbytes: int) -> None:
-        self.nbytes += nbytes
+    def finish(self, now: float) -> None:
         self.seconds += now - self.since
         self.pending, self.since = self.pending - 1, now
 
@@ -42,32 +43,36 @@ class Meter:
         self._listener = listener
         self._sizes: dict[Transfer, int] = {}
         self._flows: dict[tuple[int, bool], _Flow] = defaultdict(_Flow)
-        self._all = _Flow()
+        self._buckets = _Flow()
         self._waited_for: dict[int, float] = defaultdict(float)
         self._in_steps = self._elsewhere = 0.0
 
     def forget_transfers(self) -> None:
         """For when those in flight will never finish."""
         self._sizes.clear()
-        for flow in (self._all, *self._flows.values()):
+        for flow in (self._buckets, *self._flows.values()):
             flow.pending = 0
 
     def started(self, transfer: Transfer, nbytes: int, now: float) -> None:
-        if transfer.route.tag - transfer.channel.first_tag < transfer.channel.buckets:
-            self._sizes[transfer] = nbytes
+        self._sizes[transfer] = nbytes
+        if _is_bucket(transfer):
+            self._buckets.start(now)
+        if _is_bucket(transfer) or nbytes >= _LEAST_TIMED_BYTES:
             self._flows[_peer(transfer), transfer.route.sending].start(now)
-            self._all.start(now)
 
     def finished(self, transfer: Transfer, now: float) -> None:
         if (nbytes := self._sizes.pop(transfer, None)) is None:
             return
         peer, (_, tag, sending) = _peer(transfer), transfer.route
         flow = self._flows[peer, sending]
-        if self._listener:
-            track = f"{'to' if sending else 'from'} rank {peer}"
-            self._listener(track, f"bucket {tag - transfer.channel.first_tag}", flow.since, now)
-        flow.finish(now, nbytes)
-        self._all.finish(now, nbytes)
+        flow.nbytes += nbytes
+        if is_bucket := _is_bucket(transfer):
+            self._buckets.finish(now)
+        if is_bucket or nbytes >= _LEAST_TIMED_BYTES:
+            if self._listener:
+                name = f"bucket {tag - transfer.channel.first_tag}" if is_bucket else "operation"
+                self._listener(f"{'to' if sending else 'from'} rank {peer}", name, flow.since, now)
+            flow.finish(now)
 
     def waited(self, items: Sequence[Transfer | Task], began: float, now: float) -> None:
         if not items[0].channel.buckets or items[0].channel.interrupted:
@@ -89,13 +94,17 @@ class Meter:
             "computing": round(seconds - self._in_steps - self._elsewhere, 6),
             "waiting": round(self._in_steps, 6),
             "waiting_for": {peer: round(waited, 6) for peer, waited in self._waited_for.items()},
-            "in_flight": self._all.take()[1],
+            "in_flight": self._buckets.take()[1],
             "sent": {peer: flow for (peer, sending), flow in flows.items() if sending},
             "received": {peer: flow for (peer, sending), flow in flows.items() if not sending},
         }
         self._waited_for.clear()
         self._in_steps = self._elsewhere = 0.0
         return totals
+
+
+def _is_bucket(transfer: Transfer) -> bool:
+    return transfer.route.tag - transfer.channel.first_tag < transfer.channel.buckets
 
 
 def _peer(transfer: Transfer) -> int:

@@ -94,8 +94,37 @@ def test_line_ends_empty_lines_and_a_byte_order_mark_change_nothing(logs):
     assert contents(logs) == contents(STORED)
 
 
+def test_runs_are_compared(tmp_path, capsys):
+    header, line = map(json.loads, log_format.path(STORED, 0).read_text().splitlines()[:3:2])
+    runs = {"a/run": (1, 0.5, 4e6, "loss"), "b/run": (8, 0.25, 1e6, "<b>")}
+    for name, (mix_every, seconds, nbytes, value) in runs.items():
+        (tmp_path / name).mkdir(parents=True)
+        for rank in range(2):
+            settings = {"mix_every": mix_every, "delay": 3}
+            lines = [header | {"rank": rank, "size": 2, "settings": settings}]
+            for step in range(2, 21, 2):
+                lines.append(line | {"step": step, "steps": 2, "seconds": seconds * 2})
+                lines[-1] |= {"sent": {1 - rank: [nbytes * 2, 1]}, "received": {}}
+                lines[-1] |= {"values": {value: rank + 20 / step}, "waiting_for": {}}
+            log_format.path(tmp_path / name, rank).write_text("\n".join(map(json.dumps, lines)))
+    output = report(capsys, tmp_path / "a/run", str(tmp_path / "b/run"))
+    rows = {name: rest for name, *rest in (re.split("  +", row) for row in output.splitlines())}
+    assert rows["mix_every"] == ["1", "8"] and "delay" not in rows
+    assert rows["ms a step"] == ["500.0", "250.0"] and rows["seconds"] == ["10.0", "5.0"]
+    assert rows["MB a step"] == ["4", "1"] and rows["MB sent"] == ["80.0", "20.0"]
+    assert rows["loss at the end"] == ["1.5", "-"] and rows["<b> at the end"] == ["-", "1.5"]
+    page = (tmp_path / "a/run/comparison.html").read_text()
+    assert page.count("<img") == 6 and "<b>" not in page
+
+
+def test_a_log_without_settings_is_compared_with_a_caveat(logs, capsys):
+    report(capsys, logs, str(STORED))
+    assert "counts only the bytes of buckets" in (logs / "comparison.html").read_text()
+
+
 def test_bad_input(logs, tmp_path, capsys):
     assert "is not a directory" in report(capsys, tmp_path / "missing", status=1)
+    assert "missing is not a" in report(capsys, logs, str(tmp_path / "missing"), status=1)
     assert "no rank-*.jsonl" in report(capsys, tmp_path, status=1)
     assert "ends in .html" in report(capsys, logs, "--out", "rank-00000.jsonl", status=1)
     assert "No such file" in report(capsys, logs, "--out", f"{tmp_path}/no/a.html", status=1)

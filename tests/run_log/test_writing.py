@@ -42,7 +42,38 @@ def test_values_and_bytes(name, shared_path):
     assert (records[3]["values"]["rank"], records[3]["values"]["overflow"]) == (gm.rank(), None)
     models = 2 * 2 / 3 if name == "PmSGD" else 2
     nbytes = sum(param.nbytes for param in model.parameters())
-    assert Run(logs).ranks[gm.rank()].sent == pytest.approx(models * nbytes, rel=0.2)
+    assert Run(logs).ranks[gm.rank()].sent == pytest.approx(models * nbytes, rel=0.2, abs=0)
+
+
+@pytest.mark.parametrize("shared_memory", [False, True])
+def test_all_bytes_count_with_those_of_exact_averages(shared_memory, shared_path):
+    model = torch.nn.Linear(300, 300, bias=False)
+    options = {"mix_every": 100, "average_every": 2, "shared_memory": shared_memory}
+    opt = ours("DSGD", model.parameters(), "ring", **options)
+    with gm.RunLog(shared_path, opt) as log:
+        for _ in range(4):
+            opt.step()
+            log.record()
+    gm.barrier()
+    records = list(log_format.read(shared_path)[gm.rank()].records())
+    for way in "sent", "received":
+        models = [sum(n for n, _ in r[way].values()) / model.weight.nbytes for r in records]
+        # An all-reduce on three ranks moves 2 (3 − 1) / 3 models each way.
+        assert models == pytest.approx([0, 4 / 3, 0, 4 / 3], abs=0.03, rel=0)
+
+
+def test_settings_are_recorded_at_the_start_and_when_they_change(shared_path, monkeypatch):
+    opt = ours("DSGD", mlp().parameters(), "ring", mix_every=7)
+    with gm.RunLog(shared_path, opt) as log:
+        for _ in range(3):
+            opt.step()
+            log.record()
+            monkeypatch.setattr(opt._stepper, "settings", lambda: {"topology": "star"})
+    gm.barrier()
+    logs = log_format.read(shared_path)
+    assert str(logs[0].header["settings"]["mix_every"]) == "7"
+    assert ["settings" in record for record in logs[0].records()] == [False, True, False]
+    assert Run(logs).settings["topology"] == "star"
 
 
 @pytest.mark.parametrize("shapes", [[(30,)], [(300, 1021), (5,), (64, 64)], [(7, 9)] * 40])
@@ -57,7 +88,7 @@ def test_the_logs_give_the_consensus_distance(shapes, shared_path):
         assert world().progress.messages_sent == sent
     exact = gm.consensus_distance(model)
     estimates = Run(log_format.read(shared_path)).consensus.distances()
-    assert estimates == {1: pytest.approx(exact, rel=0.25)}
+    assert estimates == {1: pytest.approx(exact, rel=0.25, abs=0)}
 
 
 @pytest.mark.parametrize("shared_memory", [False, True])

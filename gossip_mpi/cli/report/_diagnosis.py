@@ -58,7 +58,7 @@ def _overlap(summaries: list[Rank]) -> str:
     waiting = sum(s.waiting for s in summaries) / max(sum(s.seconds for s in summaries), 1e-9)
     share = f"Ranks waited for their neighbors for {waiting:.0%} of the time."
     if not in_flight:
-        return f"No message was sent, as with one rank or shared memory, so none is hidden. {share}"
+        return f"No bucket was sent, as with one rank or shared memory, so none is hidden. {share}"
     hidden = sum((summary.hidden or 0) * summary.in_flight for summary in summaries) / in_flight
     return f"{hidden:.0%} of the exchange was hidden behind computation. {share}"
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import io
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from typing import Any
@@ -27,8 +28,8 @@ th, td { text-align: right; padding: .2rem .8rem; border-bottom: 1px solid #d5db
 
 
 def page(title: str, run: Run, findings: list[str]) -> str:
-    header, last = run.header, max(own.last_step for own in run.ranks.values())
-    summary = f"{header['algorithm']} on {header['topology']}, {header['size']} ranks, {last} steps"
+    method = f"{run.settings['algorithm']} on {run.settings['topology']}"
+    summary = f"{method}, {run.header['size']} ranks, {run.last_step} steps"
     rows = [
         [
             rank,
@@ -42,19 +43,32 @@ def page(title: str, run: Run, findings: list[str]) -> str:
     ]
     head = "rank", "host", "computing, ms", "waiting, ms", "sent, MB", "hidden"
     links = [[i, j, f"{run.rates[i, j] * 8e-6:.0f}"] for i, j in run.links()[:_LINKS_SHOWN]]
-    parts = [
+    return document(
+        title,
+        f"<p>{escape(summary)}</p>",
+        bullets(findings),
+        figures(_plots(run)),
+        table("A step on each rank", head, rows),
+        table("Slowest links", ("from rank", "to rank", "Mbit/s"), links),
+        table("Settings", ("name", "value"), list(run.settings.items())),
+    )
+
+
+def document(title: str, *parts: str) -> str:
+    head = [
         '<!doctype html><html lang="en"><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width"><link rel="icon" href="data:,">',
-        f"<title>{escape(title)}</title><style>{_STYLE}</style>",
-        f"<h1>{escape(title)}</h1><p>{escape(summary)}</p>",
-        "<ul>" + "".join(f"<li>{escape(finding)}</li>" for finding in findings) + "</ul>",
-        '<div class="plots">',
-        *(_embedded(caption, axes) for caption, axes in _plots(run)),
-        "</div>",
-        _table("A step on each rank", head, rows),
-        _table("Slowest links", ("from rank", "to rank", "Mbit/s"), links),
+        f"<title>{escape(title)}</title><style>{_STYLE}</style><h1>{escape(title)}</h1>",
     ]
-    return "\n".join(parts) + "\n"
+    return "\n".join([*head, *parts]) + "\n"
+
+
+def bullets(lines: Iterable[str]) -> str:
+    return "<ul>" + "".join(f"<li>{escape(line)}</li>" for line in lines) + "</ul>"
+
+
+def figures(plots: Iterable[tuple[str, Any]]) -> str:
+    return "\n".join(['<div class="plots">', *itertools.starmap(_embedded, plots), "</div>"])
 
 
 def _plots(run: Run) -> Iterator[tuple[str, Any]]:
@@ -70,7 +84,7 @@ def _plots(run: Run) -> Iterator[tuple[str, Any]]:
         yield "Sent in a step: mean and range over ranks", _series("MB", *sent)
 
     ranks = run.ranks
-    axes = _axes("rank", "ms a step")
+    axes = new_axes("rank", "ms a step")
     computing = [1000 * own.computing for own in ranks.values()]
     axes.bar(list(ranks), computing, label="computing")
     axes.bar(
@@ -80,14 +94,14 @@ def _plots(run: Run) -> Iterator[tuple[str, Any]]:
     yield "Where the time goes", axes
 
     if run.waits.any():
-        axes = _axes("waits for this neighbor", "this rank")
+        axes = new_axes("waits for this neighbor", "this rank")
         image = axes.imshow(1000 * run.waits.T, "Oranges", vmin=0, aspect="auto")
         axes.figure.colorbar(image, label="ms a step")
         axes.yaxis.get_major_locator().set_params(integer=True)
         yield "Who waits for whom", axes
 
 
-def _axes(xlabel: str, ylabel: str) -> Any:
+def new_axes(xlabel: str, ylabel: str) -> Any:
     axes = figure(6, 3.2).add_subplot(xlabel=xlabel, ylabel=ylabel)
     axes.xaxis.get_major_locator().set_params(integer=True)
     axes.spines[["top", "right"]].set_visible(False)
@@ -95,7 +109,7 @@ def _axes(xlabel: str, ylabel: str) -> Any:
 
 
 def _series(unit: str, x: np.ndarray, mean: np.ndarray, low: np.ndarray, high: np.ndarray) -> Any:
-    axes = _axes("step", unit)
+    axes = new_axes("step", unit)
     axes.fill_between(x, low, high, alpha=0.25, linewidth=0)
     axes.plot(x, mean, marker="." if len(x) < 30 else "")
     if unit:
@@ -111,7 +125,7 @@ def _embedded(caption: str, axes: Any) -> str:
     return f'<figure><figcaption>{text}</figcaption><img alt="{text}" src="{source}"></figure>'
 
 
-def _table(title: str, head: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
+def table(title: str, head: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
     def line(tag: str, cells: Iterable[Any]) -> str:
         return "<tr>" + "".join(f"<{tag}>{escape(str(cell))}</{tag}>" for cell in cells) + "</tr>"
 

@@ -23,10 +23,11 @@ _MOST_READINGS = 2000
 
 @dataclass
 class Rank:
-    """Seconds and bytes for one step."""
-
     host: str
     last_step: int
+    all_seconds: float
+    all_sent: float
+    # The rest is for one step.
     seconds: float
     computing: float
     waiting: float
@@ -41,7 +42,12 @@ class Rank:
 class Run:
     def __init__(self, logs: dict[int, RankLog]) -> None:
         self.header = max(logs.values(), key=lambda log: log.header["time"]).header
+        # The latest. A log without `settings` has only these two, and counts only buckets' bytes.
+        self.settings = {name: self.header[name] for name in ("algorithm", "topology")}
+        self.settings |= self.header.get("settings", {})
         self.values: dict[str, Series] = {}
+        # A rank's seconds and megabytes since its first line.
+        self.elapsed, self.all_megabytes = Series(), Series()
         self.milliseconds, self.megabytes, self.consensus = Series(), Series(), Consensus()
         # At [i, j], of the link from rank i to rank j: its bytes a second, its bytes in a step, and
         # the seconds in a step that j waits for it.
@@ -49,6 +55,10 @@ class Run:
         self.rates, self.bytes, self.waits = np.zeros((3, size, size), np.float32)
         self.ranks = {rank: self._add(rank, log) for rank, log in logs.items()}
         self.damaged = [rank for rank, log in logs.items() if log.damaged_lines]
+
+    @property
+    def last_step(self) -> int:
+        return max(own.last_step for own in self.ranks.values())
 
     def links(self) -> np.ndarray:
         """The pairs of a sender and a receiver, slowest first."""
@@ -61,16 +71,22 @@ class Run:
         waits, received = [0.0] * len(self.rates), [0.0] * len(self.rates)
         computing = Median()  # It leaves out an evaluation now and then.
         rates: dict[tuple[int, int], Median] = defaultdict(Median)
+        elapsed = all_sent = 0.0
         for number, record in enumerate(log.records()):
             step, steps = record["step"], max(1, record["steps"])
             sent = sum(nbytes for nbytes, _ in record["sent"].values())
             self.milliseconds.add(step, 1000 * record["seconds"] / steps)
             self.megabytes.add(step, sent / 1e6 / steps)
+            self.elapsed.add(step, elapsed := elapsed + record["seconds"])
+            self.all_megabytes.add(step, (all_sent := all_sent + sent) / 1e6)
             self._add_values(record)
-            for peer, (nbytes, seconds) in record["sent"].items():
-                rates[rank, int(peer)].add(nbytes / max(seconds, 1e-6))
-            for peer, (nbytes, seconds) in record["received"].items():
-                rates[int(peer), rank].add(nbytes / max(seconds, 1e-6))
+            if log.header is self.header and step >= log.first_step:
+                self.settings |= record.get("settings", {})
+            flows = {(rank, int(peer)): flow for peer, flow in record["sent"].items()}
+            flows |= {(int(peer), rank): flow for peer, flow in record["received"].items()}
+            for link, (nbytes, seconds) in flows.items():
+                if seconds:
+                    rates[link].add(nbytes / seconds)
             if number >= skipped:
                 computing.add(record["computing"] / steps)
                 totals["sent"] += sent
@@ -86,7 +102,9 @@ class Run:
         steps = max(1, totals.pop("steps"))
         self.waits[:, rank], self.bytes[:, rank] = np.divide([waits, received], steps)
         means = {name: total / steps for name, total in totals.items()}
-        return Rank(log.header["host"], step, computing=computing.value(), **means)
+        return Rank(
+            log.header["host"], step, elapsed, all_sent, computing=computing.value(), **means
+        )
 
     def _add_values(self, record: dict[str, Any]) -> None:
         for name, value in record["values"].items():
