@@ -32,26 +32,33 @@ class Contender(NamedTuple):
     needs_sgd: bool = False
 
 
-def ddp(model, workload, half=False, **settings):
+def wrap_ddp(model, half=False, **settings):
     # Its successor is missing from the older versions of torch that we support.
     warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
     wrapped = DistributedDataParallel(model, broadcast_buffers=False, **settings)
     if half:
         wrapped.register_comm_hook(None, fp16_compress_hook)
-    return Trainer(wrapped, workload.optimizer(model.parameters()))
+    return wrapped
 
 
-def decent_dp(model, workload, **settings):
+def ddp(model, workload, **settings):
+    return Trainer(wrap_ddp(model, **settings), workload.optimizer(model.parameters()))
+
+
+def wrap_decent_dp(model, optimizer, **settings):
     from decent_dp.ddp import DecentralizedDataParallel
     from loguru import logger
 
     logger.disable("decent_dp")
 
-    def optimizer(named):
-        return workload.optimizer([param for _, param in named])
+    def of_bucket(named):
+        return optimizer([param for _, param in named])
 
-    wrapped = DecentralizedDataParallel(model, optimizer, topology="one-peer-exp", **settings)
-    return Trainer(wrapped, None)
+    return DecentralizedDataParallel(model, of_bucket, topology="one-peer-exp", **settings)
+
+
+def decent_dp(model, workload, **settings):
+    return Trainer(wrap_decent_dp(model, workload.optimizer, **settings), None)
 
 
 def decentlam(model, workload, **options):

@@ -26,10 +26,10 @@ _networks = itertools.count()
 
 
 @contextlib.contextmanager
-def job(script, ranks, mbit=None, options=(), per_host=1):
+def job(script, ranks, mbit=None, options=(), per_host=1, latency_ms=0):
     """Yields the command that runs a script on this host, or with `mbit` on hosts of their own.
 
-    `options` are those of `gossip-mpi run`.
+    `options` are those of `gossip-mpi run`. `latency_ms` delays every packet between hosts.
     """
     if not mbit:
         yield [*RUN, "-n", str(ranks), *options, *script]
@@ -49,7 +49,7 @@ def job(script, ranks, mbit=None, options=(), per_host=1):
         del variables["MPIR_CVAR_NOLOCAL"]
         variables |= {"MPIR_CVAR_NUM_CLIQUES": ranks // per_host, "MPIR_CVAR_CLIQUES_BY_BLOCK": 1}
     env = ["env", *(f"{name}={value}" for name, value in variables.items())]
-    with _hosts(ranks // per_host, mbit) as hosts:
+    with _hosts(ranks // per_host, mbit, latency_ms) as hosts:
         enter = [["ip", "netns", "exec", host] for host in hosts]
         if open_mpi:
             slots = ",".join(f"{host}:{per_host}" for host in hosts)
@@ -65,10 +65,15 @@ def address(rank):
     return f"10.77.0.{rank + 1}"
 
 
-def limit(mbit, host=None):
-    """Limits what a host can send; by default, the one that this rank is on."""
+def limit(mbit, host=None, strict=False):
+    """Limits what a host can send; by default, the one that this rank is on.
+
+    A link that was idle sends 256 kB at once, which would let a small model through for free.
+    With `strict` that is one packet, or a millisecond's worth, and a long queue drops nothing.
+    """
+    bucket = f"{max(9100, int(125 * mbit))} limit 16mb" if strict else "256kb latency 50ms"
     tc = f"tc -n {host}" if host else "tc"
-    _run(f"{tc} qdisc replace dev eth0 root tbf rate {mbit}mbit burst 256kb latency 50ms")
+    _run(f"{tc} qdisc replace dev eth0 root tbf rate {mbit}mbit burst {bucket}")
 
 
 def _run(command):
@@ -76,20 +81,40 @@ def _run(command):
 
 
 @contextlib.contextmanager
-def _hosts(count, mbit):
+def _hosts(count, mbit, latency_ms=0):
     network = f"gossip-bench-{os.getpid()}-{next(_networks)}"
     switch, *hosts = (f"{network}-{name}" for name in ("switch", *range(count)))
     with contextlib.ExitStack() as stack:
         for space in (switch, *hosts):
             _run(f"ip netns add {space}")
             stack.callback(_run, f"ip netns delete {space}")
-        _run(f"ip -n {switch} link add bridge0 up mtu 9000 type bridge")
+        if latency_ms:
+            stack.enter_context(_relay(switch, hosts, latency_ms))
+        else:
+            _bridge(switch, hosts)
         for rank, host in enumerate(hosts):
-            peer = f"peer name port{rank} netns {switch} mtu 9000"
-            _run(f"ip link add eth0 netns {host} mtu 9000 type veth {peer}")
-            _run(f"ip -n {switch} link set port{rank} master bridge0 up")
             _run(f"ip -n {host} address add {address(rank)}/24 dev eth0")
             _run(f"ip -n {host} link set eth0 up")
             _run(f"ip -n {host} link set lo up")
             limit(mbit, host)
         yield hosts
+
+
+def _bridge(switch, hosts):
+    _run(f"ip -n {switch} link add bridge0 up mtu 9000 type bridge")
+    for rank, host in enumerate(hosts):
+        peer = f"peer name port{rank} netns {switch} mtu 9000"
+        _run(f"ip link add eth0 netns {host} mtu 9000 type veth {peer}")
+        _run(f"ip -n {switch} link set port{rank} master bridge0 up")
+
+
+@contextlib.contextmanager
+def _relay(switch, hosts, latency_ms):
+    script = [sys.executable, Path(__file__).with_name("relay.py"), str(latency_ms)]
+    command = ["ip", "netns", "exec", switch, *script, *map(address, range(len(hosts)))]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as relay:
+        if not relay.stdout.readline():
+            sys.exit("latency needs /dev/net/tun")
+        for rank, host in enumerate(hosts):
+            _run(f"ip -n {switch} link set port{rank} netns {host} name eth0 mtu 9000")
+        yield

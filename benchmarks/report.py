@@ -30,7 +30,9 @@ def step_times(rows, run, stem):
         lines += [title, "", *table(head, cells), ""]
 
     columns = min(3, len(settings))
-    figure = _figure(4.5 * columns, (1 + 0.3 * len(settings[0][1])) * -(-len(settings) // columns))
+    figure = figure_of(
+        4.5 * columns, (1 + 0.3 * len(settings[0][1])) * -(-len(settings) // columns)
+    )
     for place, (title, group) in enumerate(settings, start=1):
         axes = figure.add_subplot(-(-len(settings) // columns), columns, place)
         middle = [median(row["step_ms"]) for row in group]
@@ -44,7 +46,7 @@ def step_times(rows, run, stem):
 
 
 def curves(lines, rows, metric, run, stem):
-    figure = _figure(6, 4)
+    figure = figure_of(6, 4)
     axes = figure.add_subplot(xlabel="seconds of training", ylabel=metric)
     for row in rows:
         axes.plot(row["seconds"], row[metric], marker=".", label=row["contender"])
@@ -70,7 +72,7 @@ def save(stem, results):
     stem.with_name(f"{stem.name}.json").write_text(json.dumps(results, indent=1) + "\n")
 
 
-def _figure(width, height):
+def figure_of(width, height):
     from matplotlib.figure import Figure
 
     return Figure((width, height), layout="constrained")

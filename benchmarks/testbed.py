@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 import gossip_mpi as gm
+from gossip_mpi._job.runtime import world
 from gossip_mpi._ops.everyone import allgather_objects
 from gossip_mpi._transport import library
 
@@ -33,16 +34,33 @@ def add_arguments(parser, name):
 
 def enter(arguments):
     """Returns in each rank, with gossip_mpi and torch.distributed both started."""
-    if not any(name in os.environ for name in _LAUNCHED):
-        sys.exit(_launch(arguments))
+    if not launched():
+        if arguments.ranks % arguments.per_host:
+            sys.exit("--per-host must divide --ranks")
+        mbit = arguments.mbit and arguments.mbit[0]
+        sys.exit(launch(sys.argv, arguments.ranks, mbit, per_host=arguments.per_host))
     if arguments.mbit and "BENCHMARK_SHAPED" not in os.environ:
         sys.exit("--mbit shapes the links of ranks that it starts; under a launcher, leave it out")
+    start()
+
+
+def launched():
+    return any(name in os.environ for name in _LAUNCHED)
+
+
+def launch(script, ranks, mbit, **options):
+    """Runs the script on ranks of its own, and returns the exit status."""
+    with links.job(script, ranks, mbit, **options) as command:
+        return subprocess.call(command, env=os.environ | {"BENCHMARK_LAUNCHED": "1"})
+
+
+def start():
     gm.init()
     # Denormal numbers would slow whichever contender's model happens to have them.
     torch.set_flush_denormal(True)
     # Decent-DP reads these two.
     os.environ.update(LOCAL_RANK=str(gm.local_rank()), LOCAL_WORLD_SIZE=str(gm.local_size()))
-    host = links.address(0) if arguments.mbit else socket.gethostname()
+    host = links.address(0) if "BENCHMARK_SHAPED" in os.environ else socket.gethostname()
     host = "127.0.0.1" if gm.local_size() == gm.size() else allgather_objects(host, "start")[0]
     options = {"world_size": gm.size(), "wait_for_workers": False}
     store = dist.TCPStore(host, 0, is_master=True, **options) if gm.rank() == 0 else None
@@ -54,10 +72,18 @@ def enter(arguments):
     dist.init_process_group(backend, store=store, rank=gm.rank(), world_size=gm.size())
 
 
-def shape(mbit):
+def shape(mbit, **options):
     """Limits what this host can send."""
     if mbit and gm.local_rank() == 0:
-        links.limit(mbit)
+        links.limit(mbit, **options)
+    gm.barrier()
+
+
+def drain():
+    """Waits for what all ranks have sent, which would otherwise arrive for free in a pause."""
+    with world().progress.lock:
+        sends = [transfer for transfer in world().progress.in_flight() if transfer.route.sending]
+    world().wait(sends, "the end of a timing")
     gm.barrier()
 
 
@@ -78,11 +104,3 @@ def describe():
         "mpi": " ".join(library.version().splitlines()[0].split()),
         "ddp_backend": dist.get_backend(),
     }
-
-
-def _launch(arguments):
-    mbit = arguments.mbit and arguments.mbit[0]
-    if arguments.ranks % arguments.per_host:
-        sys.exit("--per-host must divide --ranks")
-    with links.job(sys.argv, arguments.ranks, mbit, per_host=arguments.per_host) as command:
-        return subprocess.call(command, env=os.environ | {"BENCHMARK_LAUNCHED": "1"})

@@ -111,9 +111,7 @@ def train(name, task, steps, arguments):
             task.loss(forward, arguments.batch, generator).backward()
             optimizer.step()
             scheduler.step()
-        # An exchange that is in flight would otherwise end for free during the evaluation.
-        if engine := getattr(optimizer, "_engine", None):
-            engine.exchange.wait(engine.exchange.in_flight())
+        testbed.drain()
         seconds += gm.allreduce(testbed.now() - began, op="max")
         testbed.shape(arguments.mbit and 10_000)
         with gm.averaged(model), torch.no_grad():
