@@ -1,7 +1,7 @@
 """Turn the logs of gm.RunLog into one HTML page.
 
 It names a slow rank or link, and says how much of the exchange was hidden behind computation.
-Given several runs, it compares them. It also reads the logs of a run that crashed or is still going.
+Given several runs, it compares them. It also reads the logs of a crashed or unfinished run.
 """
 
 import argparse
