@@ -63,7 +63,7 @@ def _without_identity(
 
 
 class DenseMixer(Mixer):
-    """One agent's seat at a table."""
+    """One simulated agent's mixer. It exchanges through the `Table` that all agents share."""
 
     def __init__(self, layout: Layout, wire: Wire, table: Table, rank: int) -> None:
         super().__init__(layout, wire)

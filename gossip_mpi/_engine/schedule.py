@@ -8,7 +8,7 @@ from typing import NamedTuple
 class Turn(NamedTuple):
     """A round's place in the schedule."""
 
-    # The step of the topology. Each fragment goes through all of those by itself.
+    # Which of the topology's matrices mixes it. Each fragment counts through them by itself.
     number: int
     # The optimizer's step that mixes the message in.
     step: int
@@ -53,5 +53,5 @@ class Schedule(NamedTuple):
 
     @property
     def relays(self) -> bool:
-        """Whether a fragment's next message leaves in the step that mixes in its last."""
+        """Whether the step that mixes in a fragment's message also sends its next one."""
         return self.delay == self.period

@@ -68,7 +68,7 @@ class Symbol:
     def _refuse(self, *_: object) -> Any:
         raise Untraceable
 
-    # Each of these would otherwise answer, and not as a tensor does.
+    # Python's defaults for these would silently give another result than a tensor does.
     __getattr__ = __bool__ = __eq__ = __ne__ = _refuse
     __array_ufunc__ = None
 

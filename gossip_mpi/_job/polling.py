@@ -26,7 +26,7 @@ class Poller:
         self._place, self._watchdog, self._recovery = place, watchdog, recovery
 
     def poll(self) -> bool:
-        """Moves what can move, and says whether anything did."""
+        """Polls the transfers once, and returns whether any made progress."""
         place, moved = self._place, False
         with place.progress.lock, place.progress.guard():
             while place.to_close:
@@ -46,7 +46,7 @@ class Poller:
         place = self._place
         began = last_moved = time.monotonic()
         probe_at, warn_at, deadline = _FIRST_PROBE_SECONDS, WARN_SECONDS, place.timeout
-        # With a bulk transfer among them, the wait goes at the pace of the link.
+        # A wait that includes a large transfer polls only as often as the link's speed needs.
         bulk = any(isinstance(item, Transfer) and item.bulk_bytes for item in items)
         while True:
             moved = self.poll()
@@ -68,7 +68,7 @@ class Poller:
                 lately = max(began, now - _LONGEST_PROBE_GAP - 1)
                 silent = [peer for peer in awaited if self._watchdog.held_up[peer] < lately]
                 if not silent and waited > deadline == place.timeout:
-                    # The rank that waits for the real cause gets the first word.
+                    # The peers are waiting too. Let the rank that waits for the culprit fail first.
                     deadline += _LONGEST_PROBE_GAP
                 peers = ", ".join(str(place.first_number(peer)) for peer in (silent or awaited)[:8])
                 stuck = f"rank {place.first_number(place.rank)} has waited {waited:.0f} s"

@@ -30,14 +30,14 @@ _LONGEST_PAUSE = 0.005
 
 
 class Recovery:
-    """Every job has one. Where it is not `enabled`, its answers are those of a job with no loss."""
+    """Knows which ranks are alive. Unless it is `enabled`, it answers as if none had died."""
 
     def __init__(self, world: Place, watchdog: Watchdog) -> None:
         self._world, self._watchdog = world, watchdog
         self.enabled = world.progress.survives
         self.first_size = world.size
         self.first_number = world.first_number
-        # The ranks of the job after each loss, by the numbers that they began with.
+        # An *era* is the time between two deaths. Each lists its ranks by their original numbers.
         self._eras = [world.members]
         # This rank's counters, their values on each survivor of the last loss, and the highest.
         self._counts: dict[str, int] = {}
@@ -82,7 +82,7 @@ class Recovery:
         self._callbacks.append(callback)
 
     def set_floor(self, ranks: int, stop: Callable[[], object]) -> None:
-        """`stop` saves and ends the job, and is due once fewer than `ranks` are left."""
+        """Registers `stop`, which saves and ends the job once fewer than `ranks` are left."""
         self._floor = ranks, stop
 
     @property
@@ -152,7 +152,7 @@ class Recovery:
         return self._everyones_counts
 
     def _run(self) -> bool:
-        """Returns whether any survivor goes on, or else all have left their programs."""
+        """Regroups the survivors. Returns False if all of them have ended their programs."""
         world, comm = self._world, self._world.comm
         first_rank = self.first_number(world.rank)
         while True:
@@ -199,7 +199,7 @@ class Recovery:
         self._abandoned += self._watchdog.reset() + world.move_to(comm, members)
 
     def _all(self, comm: MPI.Intracomm, flag: bool) -> bool:
-        """Whether it holds on all survivors. They get the same answer, whoever dies meanwhile."""
+        """Whether `flag` is true on all survivors. They agree on that, whoever dies meanwhile."""
         flags, began = array.array("i", [flag]), time.monotonic()
         request = comm.Iagree(flags)
         # MPI gives the answer and also reports the deaths, which are known or will be met again.

@@ -49,7 +49,7 @@ class Ledger:
             task.error, task.done = Interrupted(), True
             task.error.in_a_call = True
         elif call.alone and self._recovery.was_begun(self._name, call.number):
-            # Some neighbors may be past it.
+            # Neighbors that finished this call before the death will not repeat it.
             task.result, task.done = call.alone(), True
         else:
             self._open[call.number] = call, task

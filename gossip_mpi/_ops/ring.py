@@ -50,7 +50,7 @@ def _trip(channel: Channel, size: int) -> float:
     data = np.random.default_rng(0).bytes(size)
     arrives = channel.receive(np.ones(size, np.uint8), before, 0)
     rest = [channel.send(b"", before, 1), channel.send(b"", before, 2, after=[arrives])]
-    # The clock starts once the other is ready, so that it does not count its being late.
+    # The clock starts once the receiver is ready, so that a late rank is no slow link.
     world.wait([channel.receive(bytearray(), after, 1)], _WHAT)
     began = time.perf_counter()
     world.wait([channel.receive(bytearray(), after, 2), channel.send(data, after, 0)], _WHAT)

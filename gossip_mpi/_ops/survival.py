@@ -55,7 +55,7 @@ def _attempt(action: Callable[[], T], what: str) -> T:
             end_sequence(what)
         raise
     except Exception:
-        # It may only be the work of rank numbers that have changed under it.
+        # The error may come from ranks being renumbered meanwhile, so check for a death first.
         end_sequence(what)
         raise
     end_sequence(what)
@@ -63,7 +63,7 @@ def _attempt(action: Callable[[], T], what: str) -> T:
 
 
 def stop_if_too_few() -> None:
-    """Saves and ends the job if it is below its floor. Every rank calls this, at one point."""
+    """Saves and ends the job if too few ranks are left. All ranks call this together."""
     recovery = runtime.world().recovery
     if recovery.has_floor and _counting_the_ranks():
         recovery.stop()

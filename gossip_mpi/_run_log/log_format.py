@@ -31,7 +31,7 @@ class RankLog:
 
     def __init__(self, file: Path) -> None:
         self._file = file
-        # That of the last start that recorded something, and the first step that it recorded.
+        # The header and the first step of the last start of the run that recorded anything.
         self.header: dict[str, Any] = {}
         self.first_step = self.largest_size = 0
         self.damaged_lines = 0  # Counted by `records`.

@@ -25,7 +25,7 @@ class _Everyone(Team):
     needs_whole = True
 
     def __init__(self, size: int) -> None:
-        # Not 0, which has given the warnings already.
+        # Any rank but 0, since rank 0 would log the rule's warnings a second time.
         self.rank, self.size = size - 1, size
 
     def mean(self, params: Sequence[Tensor], like: Sequence[Tensor], what: str) -> None:

@@ -27,7 +27,7 @@ from gossip_mpi.topology import Topology
 
 class _Seat(Team):
     def __init__(self, agents: Agents, rank: int, shared: dict[Any, Any]) -> None:
-        """In `shared`, agent 0 leaves what it has made for all. It acts first in each phase."""
+        """Agent 0 acts first in each phase, and leaves in `shared` what the others reuse."""
         self.rank, self.size, self._agents, self._shared = rank, agents.size, agents, shared
         self._mixers = itertools.count()
 
@@ -49,7 +49,7 @@ class _Seat(Team):
         key = Table, next(self._mixers)
         if self.rank == 0:
             self._shared[key] = Table(layout, wire, topology, self.size)
-        # The last agent to sit down takes it off the shelf.
+        # The last agent removes the table from `shared`, which then no longer keeps it alive.
         take = self._shared.pop if self.rank == self.size - 1 else self._shared.__getitem__
         return DenseMixer(layout, wire, take(key), self.rank)
 
@@ -108,7 +108,7 @@ class Seats:
         self.optimizer._opt_called = True
 
     def _seat_all_that_differ(self, gradients: Gradients) -> None:
-        """Gives each agent a stepper of its own, at the latest once one is idle and another not."""
+        """Gives each agent its own stepper, which is needed once only some agents are idle."""
         if self._cohort and all(used.all() or not used.any() for _, used in gradients.values()):
             return
         first = self._steppers[0]

@@ -8,16 +8,17 @@ LONGEST_PAUSE = 0.002
 IDLE_PAUSE = 0.05
 # A transfer of this size takes its time from the link, not from latency.
 BULK_BYTES = 1 << 17
-# The kernel's socket buffers keep a link busy for this many bytes without us.
+# The kernel's socket buffers hold this many bytes, which keep a link busy between two polls.
 _BUFFERED_BYTES = 3 << 17
 _LONGEST_PATIENCE = 0.02
 _REMEMBERED_BURSTS = 16
-# In transfers. Where rounds follow each other without a gap, a burst would never end.
+# A *burst* is a run of large transfers that is timed as one. It ends after this many at the
+# latest, since rounds may follow each other without a gap.
 _LONGEST_BURST = 8
 
 
 def pause(quiet_seconds: float) -> float:
-    """After nothing has moved for so long: a small part of the wait so far."""
+    """The seconds to sleep before the next poll: a small part of the time without progress."""
     return min(quiet_seconds / 4, max(LONGEST_PAUSE, min(quiet_seconds / 100, IDLE_PAUSE)))
 
 
@@ -36,7 +37,7 @@ class Pace:
         self._bytes = 0
 
     def posted(self, now: float, receiving: bool) -> None:
-        # One that queues behind another in its direction has time for its handshake.
+        # Only a transfer with none ahead of it in its direction needs a prompt handshake.
         if not (self._expected if receiving else self.in_flight - self._expected):
             self._posted_at = now
         self.in_flight += 1
@@ -59,7 +60,7 @@ class Pace:
 
     def patience(self, now: float) -> float:
         """How long bulk transfers keep moving without a poll."""
-        # One burst in so many is polled eagerly, so that our own pauses never pass for the link's.
+        # Now and then a burst is polled eagerly, or our own pauses would look like a slow link.
         if not self._bursts % _REMEMBERED_BURSTS:
             return 0.0
         # A new transfer's handshake needs prompt answers.

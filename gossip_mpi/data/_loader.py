@@ -59,8 +59,8 @@ class Reader:
         if "_finished" in fields:  # Only a StatefulDataLoader says so.
             return delivered, fields["_finished"]
         if self.has_workers:
-            # Of persistent workers' last request no trace remains, but then the loop lets go of
-            # the iterator, which leaves the loader's reference and this call's.
+            # With persistent workers, nothing records that the loop has ended. But the loop then
+            # drops the iterator, so that only the loader and this call still refer to it.
             let_go = self.guesses_the_end() and sys.getrefcount(self._iterator()) <= 2
             over = fields.get("_shutdown", False) or let_go
             return delivered, over and delivered == fields.get("_send_idx")

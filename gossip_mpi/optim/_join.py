@@ -22,9 +22,9 @@ _WAITING = Activity(
 )
 _DIGITS = 6
 
-# The idle step of each optimizer that is inside a join.
+# For each optimizer inside `join()`, the function that takes a step without gradients.
 _idle_steps: list[Callable[[], object]] = []
-# That of a step which was announced and has not ended, as when its closure has raised.
+# The same for a step that other ranks expect and this one has not ended, as after an exception.
 _owed: list[Callable[[], object]] = []
 _votes = functools.cache(Calls)
 

@@ -21,7 +21,7 @@ class Origins:
 
     def __init__(self, rule: Rule, agent: Agent, wire: Wire, team: Team) -> None:
         self._rule, self._agent, self._wire, self._team = rule, agent, wire, team
-        # None in a run that began with the weights themselves being rounded.
+        # None after loading a checkpoint of a run that rounded the weights without a reference.
         self.references: dict[Tensor, Tensor] | None = {}
         # Values that all ranks are known to have had. They spare taking a mean, once.
         self.known: dict[Tensor, Tensor] = {}

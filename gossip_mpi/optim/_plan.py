@@ -19,7 +19,7 @@ from gossip_mpi.optim._team import Facts, Team
 
 
 def signature(trained: dict[Tensor, int]) -> list[Any]:
-    """Equal as long as a plan holds. The last item changes if parameters come to share memory."""
+    """Changes whenever a new plan is needed, also if parameters come to share memory."""
     each = [(id(p), group, p.dtype, p.device, p.shape) for p, group in trained.items()]
     return [*each, len(set(map(Tensor.data_ptr, trained)))]
 
@@ -37,7 +37,7 @@ class Needs(NamedTuple):
 class Plan:
     def __init__(self, agent: Agent, trained: dict[Tensor, int], needs: Needs) -> None:
         self.trained, self.signature = trained, signature(trained)
-        # For each parameter whose memory others share, all of them. Only that one is mixed.
+        # Parameters over the same memory, listed under the only one of them that is mixed.
         self.sharing: dict[Tensor, list[Tensor]] = {}
         names = names_of(agent)
         found = (
@@ -92,7 +92,7 @@ class Planner:
         self._agent, self._team, self._needs, self._lanes = agent, team, needs, lanes
         self._plan: Plan | None = None
         self.connection: Connection | None = None
-        # One that is out of use stays open until all ranks have met, as some may still need it.
+        # A replaced connection stays open until all ranks have reconnected: some may still use it.
         self.last: Connection | None = None
 
     def current(self, trained: dict[Tensor, int] | None = None) -> Plan:

@@ -12,7 +12,7 @@ from torch import Tensor
 from gossip_mpi.optim._snapshots import Snapshot
 from gossip_mpi.optim._stepper import Stepper
 
-# What a snapshot holds if its state does not say.
+# A saved snapshot that lists no fragments holds fragment 0 of 1.
 _WHOLE_MODEL = [[0, 1]]
 
 
@@ -55,7 +55,7 @@ def check(stepper: Stepper, saved: Mapping[str, Any]) -> None:
 def load(stepper: Stepper, saved: Mapping[str, Any]) -> None:
     agent, wire = stepper.agent, _wire(stepper)
     agent.step = saved.get("step", 0)
-    # The rest belongs to single ranks, so on another number of them it starts anew.
+    # All but the step belongs to one rank, so on another number of ranks it is dropped.
     own = dict(saved) if saved.get("size") == agent.size else {}
     if own.get("wire", wire) != wire:
         own |= {"reference": (), "snapshot": None}

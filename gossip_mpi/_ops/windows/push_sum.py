@@ -83,7 +83,7 @@ class PushSum:
 
     def drain(self) -> None:
         """Waits until nothing is on its way. Every rank calls it."""
-        # To take shares while others still step, and send none, would drain them.
+        # Wait first: taking shares and sending none would use up the weight of ranks still at work.
         everyone.reduce_for("PushSum.drain()", 0, "max")
         collect = self._window.collect
         runtime.world().wait(list(self._sent.values()), "PushSum.drain()", _paced(collect))
