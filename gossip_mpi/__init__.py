@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from gossip_mpi._ops.everyone import allgather, allreduce, barrier, broadcast
     from gossip_mpi._ops.models import averaged, consensus_distance
     from gossip_mpi._ops.neighbors import neighbor_allgather, neighbor_allreduce
+    from gossip_mpi._ops.replicas import replica_mesh
     from gossip_mpi._ops.survival import on_loss
     from gossip_mpi._ops.windows import PushSum, Window
     from gossip_mpi._run_log.writer import RunLog
@@ -41,6 +42,7 @@ __all__ = [
     "on_loss",
     "optim",
     "rank",
+    "replica_mesh",
     "shutdown",
     "simulate",
     "size",
@@ -56,6 +58,7 @@ _HOMES = {
     "neighbor_allgather": "_ops.neighbors",
     "neighbor_allreduce": "_ops.neighbors",
     "on_loss": "_ops.survival",
+    "replica_mesh": "_ops.replicas",
     "simulate": "_simulation",
 }
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from gossip_mpi._job import launch_check
@@ -23,6 +26,9 @@ _LEAST_START_SECONDS = 300
 
 _world: World | None = None
 _comm: Any = None
+# This rank's `Circle`, once replicas have several ranks, and whether `world` now stands for it.
+_circle: Any = None
+_across = ContextVar("across replicas", default=False)
 # A model stays on its GPU when ranks are renumbered.
 _first_local_rank: int | None = None
 
@@ -120,7 +126,26 @@ def world() -> World:
     if _world is None:
         raise GossipError("call gm.init() first, on every rank")
     _world.check()
-    return _world
+    return _circle if _circle and _across.get() else _world
+
+
+def set_circle(circle: Any) -> None:
+    global _circle
+    _circle = circle
+
+
+def replica_size() -> int:
+    return _circle.ranks.step if _circle else 1
+
+
+@contextlib.contextmanager
+def across_replicas() -> Iterator[None]:
+    """Inside, the job is the ranks that hold this rank's shard. No user's code may run there."""
+    token = _across.set(True)
+    try:
+        yield
+    finally:
+        _across.reset(token)
 
 
 def _publish_place(*_: object) -> None:

@@ -58,13 +58,13 @@ class World(Place):
         self.check()
         return self._poller.poll()
 
-    def open_channel(self, tags: int) -> Channel:
+    def open_channel(self, tags: int, kind: type[Channel] = Channel) -> Channel:
         """Every rank must call this, in the same order."""
         self.check()
         self.recovery.check_era()
         if self.next_tag + tags > self.last_tag:
             raise GossipError("this job has used up MPI's message tags; build fewer optimizers")
-        channel = Channel(self, self.next_tag)
+        channel = kind(self, self.next_tag)
         with self.progress.lock:
             self.channels.append(channel)
             self.next_tag += tags

@@ -34,13 +34,15 @@ def check_same_steps(what: str) -> None:
 
 def differing(tensors: Sequence[Tensor], what: str) -> list[Tensor]:
     """Those whose bits are not the same on all ranks. Only a digest of each is sent."""
-    if runtime.size() == 1:
+    if runtime.world().size == 1:
         return []
     raw = (packed([tensor]).view(torch.uint8).numpy().data for tensor in tensors)
     return list(itertools.compress(tensors, _differ([*map(_digest, raw)], what)))
 
 
-def means(tensors: Sequence[Tensor], what: str) -> Iterator[tuple[Tensor, Tensor]]:
+def means(
+    tensors: Sequence[Tensor], what: str, weight: float = 1.0
+) -> Iterator[tuple[Tensor, Tensor]]:
     """Each tensor with its mean, on the host. Integers are rounded; equal numbers stay exact."""
     for batch in batches(tensors, what):
         own = packed(batch)
@@ -48,16 +50,22 @@ def means(tensors: Sequence[Tensor], what: str) -> Iterator[tuple[Tensor, Tensor
         wide = (torch.float32 if own.itemsize < 4 else own.dtype) if inexact else torch.int64
         # Averaging the differences from rank 0 keeps equal values as they are.
         base = everyone.broadcast_for(what, own, 0).to(wide).nan_to_num_(0, 0, 0)
-        shift = everyone.reduce_for(what, own.to(wide).sub_(base), "mean")
+        shift = everyone.reduce_for(what, weighted(own.to(wide).sub_(base), weight), "mean")
         mean = base.add_(shift if inexact else shift.round().long())
         yield from zip(batch, _unpacked(mean.to(own.dtype), batch), strict=True)
 
 
 @atomic
-def average_in_place(tensors: Sequence[Tensor], what: str) -> None:
+def average_in_place(tensors: Sequence[Tensor], what: str, weight: float = 1.0) -> None:
     for batch in batches(tensors, what):
-        mean = everyone.reduce_for(what, packed(batch), "mean")
+        mean = everyone.reduce_for(what, weighted(packed(batch), weight), "mean")
         assign(zip(batch, _unpacked(mean, batch), strict=True))
+
+
+def weighted(values: Tensor, weight: float) -> Tensor:
+    """This rank's term of a weighted mean. Integers, such as counts, are averaged plainly."""
+    inexact = values.is_floating_point() or values.is_complex()
+    return values * weight if inexact and weight != 1 else values
 
 
 def broadcast_in_place(tensors: Sequence[Tensor], root: int, what: str) -> None:

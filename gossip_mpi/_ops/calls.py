@@ -72,9 +72,13 @@ class Calls:
         return Handle([task], activity, lambda: convert(task.result))
 
 
-@functools.cache
 def calls() -> Calls:
     """The job's operations. Every other channel is opened after one of them, so this is first."""
+    return _calls_of(runtime.world())
+
+
+@functools.cache
+def _calls_of(job: object) -> Calls:
     return Calls()
 
 

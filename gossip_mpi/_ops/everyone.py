@@ -78,12 +78,12 @@ def broadcast(x: Any, root: int = 0, *, async_op: bool = False) -> Any:
 
 
 def broadcast_for(what: str, x: Any, root: int, async_op: bool = False) -> Any:
-    if not 0 <= operator.index(root) < runtime.size():
-        raise ValueError(f"root is {root}; give a rank from 0 to {runtime.size() - 1}")
+    job = runtime.world()
+    if not 0 <= operator.index(root) < job.size:
+        raise ValueError(f"root is {root}; give a rank from 0 to {job.size - 1}")
     with torch.inference_mode(False):
         operand = operand_of(x, copy=True)
 
-    job = runtime.world()
     source = job.first_number(root)
 
     def steps(link: Link, header: str) -> Steps:

@@ -17,6 +17,8 @@ from torch.nn.utils.parametrizations import _Orthogonal, _SpectralNorm
 from torch.nn.utils.parametrize import ParametrizationList
 from torch.nn.utils.spectral_norm import SpectralNorm
 
+from gossip_mpi._ops.replicas import is_sharded
+
 _NO_STATISTIC = re.compile(
     r"(^|_)(mask|perm|permutation|order|idxs?|index|indices|ids|seed|random_samples)$"
 )
@@ -30,13 +32,14 @@ Over = Callable[[str, Callable[[Agent], list[Tensor]]], list[Tensor]]
 class Rule(enum.Enum):
     FIRST = "the first agent's value"
     OBSERVED = "follows from the ranges that observers saw; its shape may differ by agent"
-    OWN = "no part of the mean model"
+    OWN = "no part of the mean model, or averaged apart from the rest, as shards are"
 
 
 def rules(model: nn.Module) -> dict[Tensor, Rule]:
     """The parameters and buffers that are not averaged."""
     saved: set[Tensor] = set(model.parameters())
     found = {p: Rule.FIRST for p in saved if p.dtype in (torch.bool, torch.uint8)}
+    found |= {p: Rule.OWN for p in saved if is_sharded(p)}
     for module in model.modules():
         vectors = [hook.name + end for hook in _spectral_hooks(module) for end in ("_u", "_v")]
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
@@ -58,7 +61,7 @@ def rules(model: nn.Module) -> dict[Tensor, Rule]:
 
 
 def is_dense(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and not tensor.is_quantized
+    return tensor.layout == torch.strided and not (tensor.is_quantized or is_sharded(tensor))
 
 
 @torch.no_grad()

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from gossip_mpi._job import runtime
-from gossip_mpi._ops import averaging, everyone, mean_model
+from gossip_mpi._ops import averaging, data_weights, everyone, mean_model, replicas
 from gossip_mpi._ops.mean_model import Rule
 from gossip_mpi._ops.survival import atomic
 
@@ -37,6 +37,32 @@ def averaged(model: nn.Module) -> Iterator[nn.Module]:
 
 @contextlib.contextmanager
 def averaged_for(what: str, model: nn.Module) -> Iterator[None]:
+    replicas.reshard(model)
+    with _whole_tensors_averaged(what, model), _shards_averaged(what, model):
+        yield
+
+
+@contextlib.contextmanager
+def _shards_averaged(what: str, model: nn.Module) -> Iterator[None]:
+    """In place, since FSDP gathers from views of its own into the shards' memory."""
+    shards = [replicas.local(p) for p in model.parameters() if replicas.is_sharded(p)]
+    own: dict[Tensor, Tensor] = {}
+    try:
+        if shards:
+            with runtime.across_replicas():
+                own = {t: t.clone() for t in averaging.differing(shards, what)}
+                weight = data_weights.weight_of(model.parameters())
+                averaging.assign(averaging.means(list(own), what, weight))
+        yield
+    finally:
+        replicas.reshard(model)
+        averaging.assign(own.items())
+
+
+@contextlib.contextmanager
+def _whole_tensors_averaged(what: str, model: nn.Module) -> Iterator[None]:
+    for param in model.parameters():
+        replicas.check(param)
     buffers: list[Any] = [
         (m._buffers, *item) for m in model.modules() for item in m._buffers.items()
     ]
@@ -63,19 +89,34 @@ def averaged_for(what: str, model: nn.Module) -> Iterator[None]:
 def consensus_distance(model: nn.Module) -> float:
     """The root of the mean over ranks of ‖x_i − x̄‖², over all parameters. Every rank calls it."""
     what = "gm.consensus_distance"
+    replicas.reshard(model)
     averaging.check_same_steps(what)
     averaging.check_alike(model.named_parameters(), what)
     warn_of_sync_batch_norm(model)
     # Parameters over the same memory count once, as tied ones do.
     params = {
-        (p.device, p.data_ptr(), *sorted(zip(p.stride(), p.shape, strict=True))): p
+        (x.device, x.data_ptr(), *sorted(zip(x.stride(), x.shape, strict=True))): (x, _holders(p))
         for p in model.parameters()
+        for x in [replicas.local(p)]
     }
-    squares = math.nan if any(p.isnan().any() for p in params.values()) else 0.0
-    for batch in averaging.batches(averaging.differing(list(params.values()), what), what):
-        own = averaging.packed(batch).to(torch.promote_types(batch[0].dtype, torch.float64))
-        squares += (own - everyone.reduce_for(what, own, "mean")).abs().square().sum().item()
-    return math.sqrt(everyone.reduce_for(what, squares, "mean"))
+    holders = dict(params.values())
+    squares = math.nan if any(x.isnan().any() for x in holders) else 0.0
+    with runtime.across_replicas():
+        weight = data_weights.weight_of(model.parameters())
+        for batch in averaging.batches(averaging.differing(list(holders), what), what):
+            own = averaging.packed(batch).to(torch.promote_types(batch[0].dtype, torch.float64))
+            gaps = (own - everyone.reduce_for(what, own * weight, "mean")).abs().square()
+            parts = zip(batch, gaps.split([x.numel() for x in batch]), strict=True)
+            squares += sum(part.sum().item() / holders[x] for x, part in parts)
+    return math.sqrt(everyone.reduce_for(what, squares, "mean") * runtime.replica_size())
+
+
+def _holders(param: Any) -> int:
+    """How many ranks of a replica have the same numbers of it."""
+    if not replicas.is_sharded(param):
+        return runtime.replica_size()
+    sizes = zip(param.device_mesh.shape, param.placements, strict=True)
+    return math.prod(size for size, placement in sizes if placement.is_replicate())
 
 
 def warn_of_sync_batch_norm(model: nn.Module) -> None:
@@ -90,6 +131,7 @@ def warn_of_sync_batch_norm(model: nn.Module) -> None:
 
 
 @atomic
+@runtime.across_replicas()
 def _averaged(what: str, model: nn.Module, own: dict[Tensor, Tensor]) -> None:
     averaging.check_same_steps(what)
     rules = mean_model.rules(model)
@@ -105,9 +147,15 @@ def _averaged(what: str, model: nn.Module, own: dict[Tensor, Tensor]) -> None:
 
     differing = averaging.differing(list(names), what)
     originals = {own[tensor]: tensor for tensor in differing if tensor not in rules}
-    averaging.assign((originals[t], mean) for t, mean in averaging.means(list(originals), what))
+    weight = data_weights.weight_of(model.parameters())
+    means = averaging.means(list(originals), what, weight)
+    averaging.assign((originals[t], mean) for t, mean in means)
     averaging.broadcast_in_place([t for t in differing if rules.get(t) is Rule.FIRST], 0, what)
-    mean_model.settle(model, set(differing), [own], lambda x, op: everyone.reduce_for(what, x, op))
+
+    def reduce(x: Tensor, op: str) -> Tensor:
+        return everyone.reduce_for(what, x * weight if op == "mean" else x, op)
+
+    mean_model.settle(model, set(differing), [own], reduce)
 
     buffers = [names[t] for t in originals.values() if not isinstance(t, nn.Parameter)]
     if unknown := [n for n in buffers if "running_" not in n and "num_batches_tracked" not in n]:

@@ -12,6 +12,7 @@ import torch
 
 from gossip_mpi._job import runtime
 from gossip_mpi._ops.models import averaged_for
+from gossip_mpi._ops.replicas import is_sharded
 from gossip_mpi.checkpoint import _files
 from gossip_mpi.checkpoint._together import in_stages, together
 
@@ -31,8 +32,10 @@ def export(model: torch.nn.Module, path: str | os.PathLike[str]) -> None:
         return Path(path)
 
     def write() -> None:
+        # The rest of the first replica helps to gather its shards.
+        state = _plain_state(model) if runtime.rank() < runtime.replica_size() else None
         if runtime.rank() == 0:
-            _replace(target, _plain_state(model))
+            _replace(target, state)
 
     target = together(_WHAT, check, ValueError)
     with averaged_for(_WHAT, model):
@@ -42,11 +45,18 @@ def export(model: torch.nn.Module, path: str | os.PathLike[str]) -> None:
 def _plain_state(model: torch.nn.Module) -> dict[str, Any]:
     state = model.state_dict(keep_vars=True)
     # By identity, so that tied weights stay one tensor in the file.
-    on_host = {id(v): v.detach().cpu() for v in state.values() if isinstance(v, torch.Tensor)}
+    tensors = {id(v): v for v in state.values() if isinstance(v, torch.Tensor)}
+    on_host = {key: _whole(tensor) for key, tensor in tensors.items()}
     plain = OrderedDict((_plain_key(key), on_host.get(id(v), v)) for key, v in state.items())
     versions = getattr(state, "_metadata", {})
     vars(plain)["_metadata"] = {_plain_key(key): version for key, version in versions.items()}
     return plain
+
+
+def _whole(tensor: Any) -> torch.Tensor | None:
+    """Only rank 0 keeps it, so no other holds more than one tensor at a time."""
+    whole = tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()
+    return None if runtime.rank() else whole.cpu()
 
 
 def _plain_key(key: str) -> str:

@@ -13,8 +13,10 @@ from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from gossip_mpi._ops import replicas
 from gossip_mpi._ops.mean_model import is_dense
 from gossip_mpi._ops.models import warn_of_sync_batch_norm
+from gossip_mpi.checkpoint import _shards
 from gossip_mpi.checkpoint._together import together
 from gossip_mpi.data import ShardSampler, _random_states
 from gossip_mpi.errors import GossipError
@@ -67,7 +69,8 @@ def not_finite(state: Mapping[str, Any], part: dict[str, Any]) -> str | None:
     named = {name: item for name, item in state.items() if isinstance(item, Parameter)}
     for name, module in modules_in(state).items():
         named |= module.named_parameters(name)
-    trained = (n for n, p in _tensors(named) if p.requires_grad and p.isinf().any())
+    live = {name: replicas.local(param) for name, param in named.items() if param.requires_grad}
+    trained = (n for n, p in _tensors(live) if p.isinf().any())
     saved = (n for n, t in _tensors(part["objects"] | part["values"]) if t.isnan().any())
     return next(saved, None) or next(trained, None)
 
@@ -122,7 +125,7 @@ def _get(item: Any) -> Any:
         return item.detach()
     if isinstance(item, torch.Generator):
         return item.get_state()
-    return _uncompiled(item).state_dict()
+    return _shards.saved(_uncompiled(item))
 
 
 def _set(item: Any, saved: Any) -> None:
@@ -133,7 +136,7 @@ def _set(item: Any, saved: Any) -> None:
     elif isinstance(item, torch.Generator):
         item.set_state(saved)
     else:
-        _uncompiled(item).load_state_dict(saved)
+        _shards.restore(_uncompiled(item), saved)
 
 
 def _set_or_explain(name: str, item: Any, saved: Any) -> None:

@@ -157,6 +157,7 @@ class _Values:
         vars(self).update({name: n for name, n in numbers.items() if name not in rule.state})
         self._frame, self._rule, self._gradients, self._case = frame, rule, gradients, case
         self._numbers = numbers
+        self._decoded: dict[int, Tensor] = {}
 
     def __getattr__(self, name: str) -> Any:
         frame, case = self._frame, self._case
@@ -189,6 +190,12 @@ class _Values:
     def _parts(self) -> range:
         return range(len(self._rule.message_parts))
 
+    def _own(self, part: int) -> Tensor:
+        if part not in self._decoded:
+            own = self._frame.read((_OWN, part), widened=True)
+            self._decoded[part] = own if self._weight == 1 else own / self._weight
+        return self._decoded[part]
+
     def _reference(self, part: int) -> Tensor | None:
         relative = self._case.relative and self._rule.message_parts[part] == "model"
         return self._frame.read(_REFERENCE, widened=True) if relative else None
@@ -202,7 +209,7 @@ class _Values:
             for source, weight in enumerate(weights[1:], start=1):
                 value.add_(self._frame.read((source, part), widened=True), alpha=weight)
         else:
-            value = self._frame.read((_OWN, part), widened=True)
+            value = self._own(part)
             value = value + self._pull(part) if name == "mixed" else value
         return value if (reference := self._reference(part)) is None else value + reference
 
@@ -210,7 +217,7 @@ class _Values:
         """Σ w(zⱼ − z) in rank order, which is exactly zero where agents agree."""
         if not self._case.weights:
             return self._frame.zeros()
-        own, (first, *others) = self._frame.read((_OWN, part), widened=True), self._case.weights
+        own, (first, *others) = self._own(part), self._case.weights
         total = (self._frame.read((0, part), widened=True) - own).mul_(first)
         for source, weight in enumerate(others, start=1):
             total.add_(self._frame.read((source, part), widened=True) - own, alpha=weight)
@@ -246,4 +253,5 @@ def _compute(
         for part, value in enumerate(z):
             reference = v._reference(part)
             relative = value if reference is None else value - reference
+            relative = relative if v._weight == 1 else relative * v._weight
             frame.emit((_NEXT, part), relative, compare=case.compares)

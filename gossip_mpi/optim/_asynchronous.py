@@ -62,6 +62,8 @@ class AsyncPushSum(GossipOptimizer):
     ) -> None:
         if simulated.get():
             raise TypeError("AsyncPushSum depends on ranks' speeds, which a simulation lacks")
+        if runtime.replica_size() > 1:
+            raise TypeError("AsyncPushSum cannot keep a replica's ranks in step; use Auto")
         super().__init__(_AnyGraph(), locals())
         # Ranks that run freely have no rounds, so a `PushSum` takes the place of the mixer.
         self._average: PushSum | None = None

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from gossip_mpi._job import runtime
 from gossip_mpi._ops import ring
 from gossip_mpi.optim import _advice
 from gossip_mpi.optim._advice import Choice, Job
@@ -23,7 +24,7 @@ from gossip_mpi.optim._team import Ranks, simulated
 from gossip_mpi.optim._wrappers import Combine, KeepMean
 
 TIMED_STEPS = 8
-_PASSED_ON = "broadcast_parameters", "nonfinite", "grad_scaler"
+_PASSED_ON = "data_weight", "broadcast_parameters", "nonfinite", "grad_scaler"
 _RULES = {"AverageGradients": KeepMean, "AdaptWithCombine": Combine}
 _ALONE = Choice(
     "AdaptWithCombine",
@@ -53,6 +54,7 @@ class Auto(GossipOptimizer):
         self,
         optimizer: Optimizer,
         *,
+        data_weight: float = 1,
         broadcast_parameters: bool = True,
         nonfinite: Nonfinite = "raise",
         grad_scaler: torch.amp.GradScaler | None = None,
@@ -74,7 +76,8 @@ class Auto(GossipOptimizer):
     @property
     def choice(self) -> str | None:
         """The explicit call that it has become, or None while it measures."""
-        return self._choice and self._choice.call()
+        weight = {"data_weight": self._given["data_weight"]} if self._team.weights else {}
+        return self._choice and self._choice.call(**weight)
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()
@@ -136,9 +139,11 @@ class Auto(GossipOptimizer):
         def choosing_a_method() -> Job:
             numbers, nbytes, seconds, exact = zip(*ranks.gather(mine, "Auto"), strict=True)
             one_host = len(ranks.world.local_ranks) == ranks.size
-            hops = ring.measuring_the_links()
-            job = Job(max(numbers), max(nbytes), max(seconds), hops, one_host, all(exact))
-            self._become(_advice.choose(job))
+            with runtime.across_replicas():
+                hops = ring.measuring_the_links()
+            facts = one_host, all(exact), not ranks.weights
+            job = Job(max(numbers), max(nbytes), max(seconds), hops, *facts)
+            self._become(Choice(*ranks.first(_advice.choose(job), "Auto")))
             if self._stepper.keeps_equal:
                 self._pool()
             return job
@@ -146,7 +151,7 @@ class Auto(GossipOptimizer):
         job = ranks.together(choosing_a_method)
         self._stepper.origins.known, self._first = self._first, {}
         self._stepper.origins.take()
-        if ranks.rank == 0:
+        if runtime.rank() == 0:
             line = f"gossip_mpi: {_advice.reason(job)}, so Auto is now {self.choice}"
             log.info("%s", line)
             # It is no warning, and yet everyone should see it.

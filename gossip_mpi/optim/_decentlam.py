@@ -102,6 +102,7 @@ class DecentLaM(GossipOptimizer):
         mixing_rate: float | None = None,
         lr_floor: float | None = None,
         weight_decay: float = 0,
+        data_weight: float = 1,
         overlap: Overlap = True,
         broadcast_parameters: bool = True,
         wire_dtype: torch.dtype | None = None,

@@ -107,6 +107,7 @@ class DiLoCo(GossipOptimizer):
         compression: str | None = None,
         fraction: float = 0.05,
         match_rate: bool = False,
+        data_weight: float = 1,
         overlap: Overlap = True,
         broadcast_parameters: bool = True,
         wire_dtype: torch.dtype | None = None,

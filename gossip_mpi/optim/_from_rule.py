@@ -42,6 +42,7 @@ class FromRule(GossipOptimizer):
         topology: Topology | str,
         rule: Rule,
         weight_decay: float = 0,
+        data_weight: float = 1,
         overlap: Overlap = True,
         broadcast_parameters: bool = True,
         wire_dtype: torch.dtype | None = None,

@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from gossip_mpi._ops import replicas
 from gossip_mpi.errors import GossipError
 from gossip_mpi.optim import _gradients
 from gossip_mpi.optim._rule import Agent
+from gossip_mpi.optim._shards import whole
 
 MEAN = "mean_gradient"
 Closure = Callable[[], Any] | None
@@ -105,19 +107,21 @@ class AfterMixing(Inner):
         params, means = list(agent.trained()), {p: state[MEAN] for p, state in agent.state.items()}
         agent.state.clear()
         sparse = isinstance(self.optimizer, torch.optim.SparseAdam)
-        for param in params if mixed else ():
+        for param in filter(Tensor.numel, params) if mixed else ():
             mean = means.get(param)
-            param.grad = mean.to_sparse(1) if sparse and mean is not None else mean
+            if mean is not None:
+                mean = mean.to_sparse(1) if sparse else replicas.like(mean, whole(param))
+            whole(param).grad = mean
         idle = not means if mixed else idle
         if self._clip and not idle:
-            torch.nn.utils.clip_grad_norm_(params, self._clip)
+            torch.nn.utils.clip_grad_norm_(map(whole, params), self._clip)
         self.step(None, idle=idle, grad_mode=False)
 
     def tensors(self, agent: Agent) -> list[Tensor]:
         """The parameters and the wrapped optimizer's state: all that must be equal on the ranks."""
-        states = (self.optimizer.state.get(param, {}) for param in agent.trained())
+        states = (self.optimizer.state.get(whole(param), {}) for param in agent.trained())
         values = (value for state in states for value in state.values())
-        return [*agent.trained(), *filter(torch.is_tensor, values)]
+        return [*agent.trained(), *map(replicas.local, filter(torch.is_tensor, values))]
 
 
 def inner_attribute(name: str) -> Any:

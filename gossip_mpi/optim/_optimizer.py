@@ -13,10 +13,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gossip_mpi._engine.trace import span
-from gossip_mpi._ops import survival
+from gossip_mpi._job import runtime
+from gossip_mpi._ops import replicas, survival
 from gossip_mpi.optim import _gradients, _join, _options, _saving
 from gossip_mpi.optim._inner import MEAN, AfterMixing, Closure, Inner
 from gossip_mpi.optim._rule import Rule
+from gossip_mpi.optim._shards import Shards
 from gossip_mpi.optim._stepper import Stepper
 from gossip_mpi.optim._team import Ranks, simulated
 from gossip_mpi.topology import Topology
@@ -51,8 +53,19 @@ class GossipOptimizer(Optimizer):
             )
         self._team = simulated.get() or Ranks()
         self._ranks = self._team if isinstance(self._team, Ranks) else None
+        for param in self._params():
+            replicas.check(param)
+            if replicas.is_sharded(param) and type(rule).whole_gradient is not Rule.whole_gradient:
+                raise TypeError(
+                    f"{self._algorithm} needs whole gradients, of which a rank has only a shard; "
+                    "use an optimizer such as DSGD or Auto"
+                )
+        # Through a proxy, so that dropping the optimizer frees it at once.
+        proxy = weakref.proxy(self)
+        self._groups = Shards(proxy) if runtime.replica_size() > 1 else proxy
         self._stepper = self._build(rule, arguments)
         wrapped = [] if self._inner is None else [type(self._inner).__name__]
+        self._team.weigh(self._stepper.options.data_weight, self._params())
         self._stepper.start([("the wrapped optimizer", name) for name in wrapped])
         self._started = True
         if self._ranks:
@@ -188,8 +201,7 @@ class GossipOptimizer(Optimizer):
                 inner = AfterMixing(*given, skips=skips, clip=arguments.get("max_grad_norm"))
             else:
                 inner = Inner(*given, skips=skips)
-        # Through a proxy, so that dropping the optimizer frees it at once.
-        where = arguments.get("topology", "complete"), self._team, weakref.proxy(self)
+        where = arguments.get("topology", "complete"), self._team, self._groups
         return Stepper(self._algorithm, rule, options, *where, inner)
 
     def _wrap(self, optimizer: Optimizer) -> None:

@@ -26,7 +26,7 @@ _OPTION_NAMES = {
     *("betas", "dampening", "eps", "maximize", "momentum", "nesterov", "lr_floor"),
     *("learning_rate", "wd", "variant", "mixing_rate", "topology", "sigma", "tau"),
     *("overlap", "broadcast_parameters", "wire_dtype", "mix_every", "average_every"),
-    *("shared_memory", "nonfinite", "grad_scaler"),
+    *("shared_memory", "nonfinite", "grad_scaler", "data_weight", "compression", "fragments"),
 }
 
 
@@ -42,6 +42,7 @@ class Options:
     fragments: int = 1
     delay: int = 0
     match_rate: bool = False
+    data_weight: float = 1
     average_every: int | None = None
     shared_memory: bool = True
     nonfinite: Nonfinite = "raise"
@@ -92,7 +93,7 @@ class Options:
 
     def shared(self) -> dict[str, Any]:
         """The options that must be the same on all ranks, as JSON holds them."""
-        own = "overlap", "nonfinite", "grad_scaler"
+        own = "overlap", "nonfinite", "grad_scaler", "data_weight"
         values = {name: value for name, value in vars(self).items() if name not in own}
         return values | {"wire_dtype": self.wire_dtype and str(self.wire_dtype)}
 

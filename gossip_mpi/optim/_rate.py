@@ -8,6 +8,7 @@ pool a few numbers of their gradients to find that factor, and multiply the rate
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 
 import torch
@@ -71,9 +72,10 @@ class RateMatcher:
         if not pooled:
             return
         mean, square = pooled()
-        if (used := square > 0).any():
-            memory, least = self._agent.memory, 1 / self._agent.size
-            share = max(least, float((mean[used].square() / square[used]).mean()))
+        used = square > 0
+        share = self._team.first(float((mean[used].square() / square[used]).mean()), "match_rate")
+        if not math.isnan(share):
+            memory, share = self._agent.memory, max(1 / self._agent.size, share)
             memory[_SHARE] = (memory.get(_SHARE, share) + share) / 2
 
     def _decouples(self, group: dict) -> bool:

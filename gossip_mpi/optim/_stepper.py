@@ -258,6 +258,8 @@ class Stepper:
         """What a rule's `v` holds besides tensors, for each group."""
         self._values = self.rule.step_values(self.agent)
         shared = {**self.agent.memory, "step": self.agent.step, **self._values}
+        # An exact mean is weighted by scaling the messages. Gossip scales W instead.
+        shared["_weight"] = self.team.weight if self.rule.keeps_ranks_equal else 1.0
         return [each | shared for each in self._numbers()]
 
     def _facts(self) -> list[tuple[str, str]]:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import math
+import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -16,10 +18,10 @@ from gossip_mpi._engine.layout import Layout
 from gossip_mpi._engine.mixer import Mixer
 from gossip_mpi._engine.neighbors import NeighborMixer
 from gossip_mpi._job import runtime
-from gossip_mpi._ops import averaging, everyone, survival
+from gossip_mpi._ops import averaging, data_weights, everyone, survival
 from gossip_mpi.topology import Topology, get
 from gossip_mpi.topology._builtin import resolve
-from gossip_mpi.topology._derived import Hierarchical
+from gossip_mpi.topology._derived import Hierarchical, Weighted
 
 T = TypeVar("T")
 Facts = Sequence[tuple[str, str]]
@@ -35,6 +37,19 @@ class Team(ABC):
     survives = False
     # Whether its mixers need each parameter in one piece.
     needs_whole = False
+    # Each agent's data weight over their mean, or nothing if they are all the same.
+    weights: Sequence[float] = ()
+
+    @property
+    def weight(self) -> float:
+        return self.weights[self.rank] if self.weights else 1.0
+
+    def weigh(self, weight: Any, params: Sequence[Tensor]) -> None:  # noqa: B027
+        """Tells all agents this one's data weight."""
+
+    def first(self, value: Any, what: str) -> Any:
+        """For a JSON value that the agents agree on, but the ranks of one agent may not."""
+        return value
 
     def topology(self, given: Topology | str) -> Topology:
         return resolve(given, self.size)
@@ -79,7 +94,9 @@ class Team(ABC):
 
 class Ranks(Team):
     def __init__(self) -> None:
-        self.world = runtime.world()
+        with runtime.across_replicas():
+            self.world = runtime.world()
+        self._weights: data_weights.Weights = {}
         self._recovery = recovery = self.world.recovery
         self.survives = recovery.enabled
         self._rounds = ""
@@ -93,7 +110,30 @@ class Ranks(Team):
         return self.world.size
 
     def topology(self, given: Topology | str) -> Topology:
-        return self._recovery.topology(given)
+        return self._recovery.topology(given) if self.survives else resolve(given, self.size)
+
+    @property
+    @runtime.across_replicas()
+    def weights(self) -> Sequence[float]:  # type: ignore[override]
+        return data_weights.relative(self._weights) if self._weights else ()
+
+    def weigh(self, weight: Any, params: Sequence[Tensor]) -> None:
+        fit = isinstance(weight, numbers.Real) or getattr(weight, "shape", None) == ()
+        mine = self.world.first_number(self.rank), float(weight) if fit else repr(weight)
+        everyones = everyone.allgather_objects(mine, "building an optimizer")
+        for rank, (number, theirs) in enumerate(everyones):
+            if isinstance(theirs, str) or not 0 < theirs < math.inf:
+                cure = "give a number above 0, such as the rank's number of samples"
+            elif theirs != everyones[rank - rank % runtime.replica_size()][1]:
+                cure = f"give the same on all ranks of replica {number}"
+            else:
+                continue
+            raise ValueError(f"data_weight is {theirs} on rank {rank}; {cure}")
+        self._weights = dict(everyones) if len({theirs for _, theirs in everyones}) > 1 else {}
+        data_weights.declare(params, self._weights)
+
+    def first(self, value: Any, what: str) -> Any:
+        return everyone.allgather_objects(value, what)[0] if runtime.replica_size() > 1 else value
 
     def watch(self, method: Callable[[], object]) -> None:
         self._recovery.watch(method)
@@ -101,36 +141,45 @@ class Ranks(Team):
     def together(self, action: Callable[[], T]) -> T:
         return survival.atomic(action)()
 
+    @runtime.across_replicas()
     def check_same(self, facts: Facts, what: str) -> None:
         averaging.check_same(facts, what)
 
+    @runtime.across_replicas()
     def gather(self, value: Any, what: str) -> list[Any]:
         return everyone.allgather_objects(value, what)
 
+    @runtime.across_replicas()
     def broadcast(self, tensors: Sequence[Tensor], root: int, what: str) -> None:
         averaging.broadcast_in_place(averaging.differing(tensors, what), root, what)
 
     def fail(self) -> None:
         self.world.raised = True
 
+    @runtime.across_replicas()
     def mean(self, params: Sequence[Tensor], like: Sequence[Tensor], what: str) -> None:
-        averaging.average_in_place(like, what)
+        averaging.average_in_place(like, what, self.weight)
 
+    @runtime.across_replicas()
     def unify(self, params: Sequence[Tensor], like: Sequence[Tensor], what: str) -> None:
         def comparing_the_models() -> None:
             averaging.check_alike(((f"tensor {i}", t) for i, t in enumerate(like)), what)
-            averaging.average_in_place(averaging.differing(like, what), what)
+            averaging.average_in_place(averaging.differing(like, what), what, self.weight)
 
         self.together(comparing_the_models)
 
     def pool(self, values: Tensor, what: str) -> Callable[[], Tensor]:
-        return lambda: everyone.reduce_for(what, values, "mean")
+        values = values * self.weight
+        return runtime.across_replicas()(lambda: everyone.reduce_for(what, values, "mean"))
 
+    @runtime.across_replicas()
     def mixer(
         self, layout: Layout, wire: Wire, topology: Topology | None, *, share: bool, delayed: bool
     ) -> Mixer:
         # After a step that raised, ranks go on from here with different counts.
         self.world.steps_taken = max(self.gather(self.world.steps_taken, "connecting"))
+        if topology and self.weights:
+            topology = Weighted(topology, list(self.weights))
         if topology is None and wire.plain:
             return GroupMixer(layout, wire, get("complete", 1), share=share)
         if isinstance(topology, Hierarchical) and topology._local_size > 1 and wire.in_place:
@@ -143,7 +192,7 @@ class Ranks(Team):
 
     def round(self, mix: Callable[[], object]) -> bool:
         """Calls `mix` unless this rank is alone or, after a loss, behind. Says whether it did."""
-        return self._recovery.round(self._rounds, mix)
+        return self.size > 1 and self._recovery.round(self._rounds, mix)
 
 
 # While this is set, a new optimizer is an agent of a simulation.

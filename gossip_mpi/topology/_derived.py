@@ -1,4 +1,4 @@
-"""Topologies made from another: one with two levels, and one for the ranks that are left."""
+"""Topologies made from another: with two levels, for weighted ranks, or for those that are left."""
 
 import contextlib
 import functools
@@ -8,7 +8,7 @@ import numpy as np
 from ._base import Topology, whole_number
 from ._builtin import POWER_OF_TWO, get, names, resolve
 from ._custom import from_function
-from ._weights import Floats, Neighbors, Weights
+from ._weights import Floats, Neighbors, SparseWeights, Weights
 
 
 def hierarchical(between: Topology | str, size: int, local_size: int) -> Topology:
@@ -82,6 +82,25 @@ class _BlockWeights:
     def dense(self) -> Floats:
         ones = np.ones((self._local_size, self._local_size))
         return np.kron(self._between.dense(), ones) / self._local_size
+
+
+class Weighted(Topology):
+    """Keeps the weighted mean of the ranks, where `graph` keeps the plain one.
+
+    A heavier rank moves less. Along a two-way edge it gives way by the ratio of the two weights. On
+    a one-way graph only the ratio to the lightest of all ranks keeps the mean.
+    """
+
+    def __init__(self, graph: Topology, weights: list[float]) -> None:
+        super().__init__(graph.name, graph.size, graph.period, doubly_stochastic=False)
+        self._graph, self._own = graph, np.array(weights)
+
+    def _build(self, step: int) -> Weights:
+        w, own = self._graph.matrix(step), self._own
+        np.fill_diagonal(w, 0)
+        w *= (np.minimum.outer(own, own) if np.allclose(w, w.T) else own.min()) / own[:, None]
+        rows, columns = np.nonzero(w)
+        return SparseWeights(1 - w.sum(1), rows, columns, w[rows, columns])
 
 
 @functools.lru_cache(maxsize=64)
