@@ -33,7 +33,6 @@ _SHUT_DOWN = (
 _FORKED = "a forked child of a rank cannot communicate; call this in the rank itself"
 _PING_SECONDS = 1.0
 _ABORT_SECONDS = 5
-_REPORT_SECONDS = 30
 # The buffers of a request that a loss has cut short.
 _kept: list[object] = []
 
@@ -72,11 +71,6 @@ def install(world: World) -> None:
         if not world.left and (complaint := leave(world)) and world.rank == 0:
             _abort(complaint)
 
-    def at_exit() -> None:
-        before_finalize()
-        if world.recovery.enabled and os.getpid() == pid and not failing:
-            fate.tell(fate.FINISHED, _REPORT_SECONDS)
-
     def exit_under_mpi4py() -> None:
         nonlocal failing
         failing = world.left = True
@@ -95,7 +89,7 @@ def install(world: World) -> None:
     if world.size > 1:
         before_failing_exit(exit_under_mpi4py)
         sys.excepthook, threading.excepthook = crash, crash_in_thread
-        atexit.register(at_exit)
+        atexit.register(before_finalize)
 
 
 def _exit_without_mpi() -> None:
@@ -150,6 +144,7 @@ def leave(world: World, cause: BaseException | None = None) -> str | None:
             if world.rank == 0:
                 survivors = f"{world.size} of {world.recovery.first_size} ranks"
                 print(f"gossip_mpi: all survivors have finished, {survivors}", file=sys.stderr)
+            fate.tell(fate.FINISHED)
         else:
             _drain(world)
     except GossipError as error:

@@ -1,7 +1,8 @@
-"""Tells `gossip-mpi run` how a job ends, where mpiexec's own exit does not.
+"""Tells `gossip-mpi run` how a job fares, where mpiexec does not.
 
 The command listens on a port of its host, as mpiexec does. A random word, which the ranks get in
-their environment, sets its job's reports apart from whatever else reaches that port.
+their environment, sets its job's reports apart from whatever else reaches that port. Each rank's
+keeper runs this file by its path, so it imports nothing of the package.
 """
 
 from __future__ import annotations
@@ -9,68 +10,62 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import secrets
 import selectors
 import socket
-import socketserver
-import threading
-from collections.abc import Iterable
+from typing import Any
 
 VARIABLE = "GOSSIP_MPI_SUPERVISOR"
-# In a job that survives, mpiexec can return 0 although all ranks died, so survivors say this.
-FINISHED = b"F"
+# In a job that survives, mpiexec can return 0 although all ranks died. So survivors say that they
+# have come to the end together, and then their keepers that they have exited with status 0.
+FINISHED, EXITED = b"F", b"E"
 # mpiexec may never end after an abort, if a host is cut off.
 ABORTING = b"A"
+# A checkpoint has been saved. The answer is RESTART if hosts are waiting to join the job.
+SAVED, RESTART = b"S", b"R"
+# A part of the checkpoint is on none of the job's hosts.
+LACKING = b"L"
+# The connection stays open, for the host's name on a line and then a byte at each beat.
+PULSE = b"P"
+BEAT_SECONDS = 0.5
+# How long a report may take that no hurry depends on.
+PATIENCE_SECONDS = 30
 
 
-class Listener(socketserver.ThreadingTCPServer):
-    daemon_threads = True
-    request_queue_size = socket.SOMAXCONN
-
-    def __init__(self, addresses: Iterable[str]) -> None:
-        super().__init__(("", 0), _Report)
-        self.heard: set[bytes] = set()
-        word = secrets.token_hex()
-        self.word = word.encode()
-        # The value of VARIABLE.
-        self.directions = json.dumps(
-            [word, socket.gethostname(), self.server_address[1], list(addresses)]
-        )
-
-    def start(self) -> None:
-        threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
+def directions() -> dict[str, Any]:
+    """Where the command listens and what it asks for, or nothing under another launcher."""
+    return json.loads(os.environ.get(VARIABLE, "{}"))
 
 
-class _Report(socketserver.StreamRequestHandler):
-    server: Listener
-    timeout = 10
-
-    def handle(self) -> None:
-        with contextlib.suppress(OSError):
-            report = self.rfile.read(len(self.server.word) + 1)
-            if secrets.compare_digest(report[:-1], self.server.word):
-                self.server.heard.add(report[-1:])
-                self.wfile.write(report[-1:])
+def tell(report: bytes, seconds: float = PATIENCE_SECONDS) -> bytes:
+    """Returns the command's answer, or nothing if there has been none for so long."""
+    connection, answer = connect(report, seconds)
+    if connection:
+        connection.close()
+    return answer
 
 
-def tell(fate: bytes, seconds: float) -> None:
-    """Returns once the command has heard it, or has not answered for so long."""
-    if VARIABLE not in os.environ:
-        return
-    word, host, port, addresses = json.loads(os.environ[VARIABLE])
-    if host == socket.gethostname():
-        addresses.append("127.0.0.1")
+def restart_is_due() -> bool:
+    """Asked after a save. If so, the command starts the job again once it has ended."""
+    return directions().get("takes hosts", False) and tell(SAVED) == RESTART
+
+
+def connect(report: bytes, seconds: float) -> tuple[socket.socket | None, bytes]:
+    """As `tell`, and gives the connection too."""
+    if not (to := directions()):
+        return None, b""
+    addresses = to["addresses"] + ["127.0.0.1"] * (to["host"] == socket.gethostname())
     # Nobody knows which of the host's networks reaches this rank, so it tries all at once.
     with contextlib.ExitStack() as stack, selectors.DefaultSelector() as trying:
         for address in addresses:
             connection = stack.enter_context(socket.socket())
             connection.setblocking(False)
-            connection.connect_ex((address, port))
+            connection.connect_ex((address, to["port"]))
             trying.register(connection, selectors.EVENT_WRITE, connection)
         while trying.get_map() and (ready := trying.select(seconds)):
             connection = trying.unregister(ready[0][0].fileobj).data
             with contextlib.suppress(OSError):
                 connection.settimeout(seconds)
-                connection.sendall(word.encode() + fate)
-                if connection.recv(1) == fate:
-                    return
+                connection.sendall(to["word"].encode() + report)
+                if (answer := connection.recv(1)) in (report, RESTART):
+                    return connection.dup(), answer
+    return None, b""

@@ -171,6 +171,8 @@ def test_the_status_does_not_depend_on_what_the_ranks_print():
     silent = "os.dup2(os.open(os.devnull, os.O_WRONLY), 2); me or os.kill(os.getpid(), 9)"
     job = without_torch(2, f"{silent}; gm.shutdown()")
     assert job.returncode == 0, job.stdout
+    job = without_torch(2, "gm.shutdown(); os._exit(0)")
+    assert job.returncode == 0, job.stdout
     boast = "os.write(2, b'gossip_mpi: all survivors have finished\\n')"
     job = without_torch(2, f"{boast}; gm.shutdown(); os.kill(os.getpid(), 9)")
     assert job.returncode != 0, job.stdout

@@ -5,19 +5,26 @@ unless OMP_NUM_THREADS is set. Everything after the script goes to the script.
 """
 
 import argparse
-import itertools
+import functools
 import math
 import os
+import resource
 import shlex
 import shutil
+import signal
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from gossip_mpi._job import fate, runtime
 from gossip_mpi.cli.run import _hosts, _keeper, _launcher
 from gossip_mpi.cli.run._cores import usable_cores
-from gossip_mpi.cli.run._supervisor import supervise
+from gossip_mpi.cli.run._roster import Roster
+from gossip_mpi.cli.run._say import say
+from gossip_mpi.cli.run._supervisor import Outcome, supervise
 from gossip_mpi.errors import GossipError
+
+_KEEPER = sys.executable, "-I", "-S", _keeper.__file__
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,6 +45,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--max-restarts", type=int, default=0, metavar="N", help="start a failed job again"
     )
     parser.add_argument(
+        "--min-hosts",
+        type=_count,
+        metavar="N",
+        help="restart on the hosts that answer if they are so many, and take others back",
+    )
+    parser.add_argument(
+        "--wait-for-hosts",
+        type=float,
+        default=600,
+        metavar="SECONDS",
+        help="how long to wait while they are fewer (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--host-timeout",
+        type=float,
+        default=15,
+        metavar="SECONDS",
+        help="a host that is silent for so long is lost (default: %(default)s)",
+    )
+    parser.add_argument(
         "--timeout", type=float, metavar="SECONDS", help="replaces the timeout of gm.init()"
     )
     parser.add_argument("--dry-run", action="store_true", help="print the mpiexec line and stop")
@@ -48,63 +75,132 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     program = _program(arguments.script)
-    placement = _placement(arguments)
-    size = sum(placement.values()) or arguments.n
-    if not size:
-        raise GossipError("give -n with the number of ranks, or the hosts, before the script.")
+    read_hosts = _reader(arguments)
+    placement = read_hosts().place(arguments.n) if read_hosts else {}
+    _check(arguments, placement)
+    launcher = _launcher.find()
+    if arguments.dry_run:
+        print(shlex.join([*_mpiexec(arguments, launcher, placement), *_KEEPER, *program]))
+        return 0
 
+    roster = None
+    if read_hosts and arguments.min_hosts:
+        roster = Roster(
+            read_hosts,
+            arguments.n,
+            fewest=arguments.min_hosts,
+            wait=arguments.wait_for_hosts,
+            host_timeout=arguments.host_timeout,
+            shell=launcher.remote_shell(),
+        )
+    restarts, lacking = 0, False
+    while True:
+        try:
+            placement = roster.gather(lacking) if roster else placement
+        except KeyboardInterrupt:
+            return 128 + signal.SIGINT
+        status, signaled, heard = _start(arguments, launcher, placement, program, roster)
+        lacking = fate.LACKING in heard
+        # A job that has stopped for other hosts to join has not failed, and uses up no restart.
+        if signaled or not (status or fate.RESTART in heard):
+            return status
+        if status:
+            if (restarts := restarts + 1) > arguments.max_restarts:
+                return status
+            count = f"{restarts} of {arguments.max_restarts}"
+            say(f"the job failed with status {status}; restart {count}")
+
+
+def _check(arguments: argparse.Namespace, placement: dict[str, int]) -> None:
+    if not (placement or arguments.n):
+        raise GossipError("give -n with the number of ranks, or the hosts, before the script.")
     if arguments.max_restarts < 0 or not (arguments.timeout is None or arguments.timeout > 0):
         raise GossipError("--max-restarts must be 0 or more, and --timeout more than 0.")
+    if not (arguments.host_timeout >= 2 and arguments.wait_for_hosts >= 0):
+        raise GossipError("--host-timeout must be 2 or more, and --wait-for-hosts 0 or more.")
+    if not arguments.min_hosts:
+        return
+    if not placement:
+        raise GossipError(
+            "--min-hosts needs --hosts or --hostfile. Under Slurm, give sbatch --nodes=MIN-MAX."
+        )
+    if not arguments.max_restarts:
+        raise GossipError("going on without a host takes a restart: add --max-restarts N.")
+    # A hostfile may still grow.
+    listed = arguments.hosts and sum(map(bool, _hosts.from_option(arguments.hosts).slots.values()))
+    if listed and listed < arguments.min_hosts:
+        raise GossipError(
+            f"--min-hosts {arguments.min_hosts} is more than the {listed} of --hosts: lower it."
+        )
 
+
+def _mpiexec(
+    arguments: argparse.Namespace, launcher: _launcher.Launcher, placement: dict[str, int]
+) -> list[str]:
+    """The command line up to the program."""
+    size = sum(placement.values()) or arguments.n
     variables = {runtime.SURVIVE: "1"} if arguments.survive else {}
     if arguments.timeout:
         variables[runtime.TIMEOUT] = str(arguments.timeout)
     if "OMP_NUM_THREADS" not in os.environ:
-        # Without hosts, mpiexec spreads the ranks over a Slurm allocation if there is one.
-        nodes = int(os.environ.get("SLURM_JOB_NUM_NODES", 1))
-        ranks_on_a_host = max(placement.values(), default=math.ceil(size / nodes))
+        ranks_on_a_host = max(placement.values(), default=math.ceil(size / _slurm_nodes()))
         variables["OMP_NUM_THREADS"] = str(max(1, usable_cores() // ranks_on_a_host))
-
-    launcher = _launcher.find()
     command = launcher.command(size, placement, variables, arguments.tag_output)
     if arguments.survive:
         from gossip_mpi._transport import library
 
         library.check_survival(launched_for_it=True)
         command += library.SURVIVAL_FLAGS
-    if not launcher.open_mpi and size > 1:
-        program = [sys.executable, "-I", "-S", _keeper.__file__, *program]
-    if arguments.dry_run:
-        print(shlex.join(command + program))
-        return 0
+    return command
+
+
+def _start(
+    arguments: argparse.Namespace,
+    launcher: _launcher.Launcher,
+    placement: dict[str, int],
+    program: list[str],
+    roster: Roster | None,
+) -> Outcome:
+    size = sum(placement.values()) or arguments.n
+    _allow_open_files(2 * size + 256)  # A connection from each keeper, and a probe of each host.
+    command = _mpiexec(arguments, launcher, placement)
     # By name only, since anyone on the host can read a command line.
-    command += ["-x", fate.VARIABLE, *program] if launcher.open_mpi else program
-    environment = {**os.environ, "PATH": _launcher.search_path()}
-    survives = arguments.survive and size > 1
-    for restart in itertools.count(1):
-        status, signaled = supervise(command, environment, launcher.open_mpi, survives)
-        if not status or signaled or restart > arguments.max_restarts:
-            break
-        print(
-            f"gossip-mpi run: the job failed with status {status}; restart {restart} of "
-            f"{arguments.max_restarts}",
-            file=sys.stderr,
-        )
-    return status
+    command += ["-x", fate.VARIABLE] if launcher.open_mpi else []
+    return supervise(
+        [*command, *_KEEPER, *program],
+        {**os.environ, "PATH": _launcher.search_path()},
+        open_mpi=launcher.open_mpi,
+        survives=arguments.survive and size > 1,
+        host_timeout=arguments.host_timeout if placement or _slurm_nodes() > 1 else None,
+        roster=roster,
+    )
+
+
+def _slurm_nodes() -> int:
+    """Without hosts, mpiexec spreads the ranks over a Slurm allocation if there is one."""
+    return int(os.environ.get("SLURM_JOB_NUM_NODES", 1))
+
+
+def _allow_open_files(count: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < count:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))
 
 
 def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"the number of ranks must be 1 or more, not {text!r}")
+        raise argparse.ArgumentTypeError(f"the number must be 1 or more, not {text!r}")
     return int(text)
 
 
-def _placement(arguments: argparse.Namespace) -> dict[str, int]:
+def _reader(arguments: argparse.Namespace) -> Callable[[], _hosts.Hosts] | None:
+    """What gives the hosts as they are listed at that time."""
     if arguments.hosts is not None:
-        return _hosts.from_option(arguments.hosts).place(arguments.n)
-    if arguments.hostfile is not None:
-        return _hosts.from_file(arguments.hostfile).place(arguments.n)
-    return {}
+        return functools.partial(_hosts.from_option, arguments.hosts)
+    if arguments.hostfile is None:
+        return None
+    read = functools.partial(_hosts.from_file, arguments.hostfile)
+    return read if arguments.hostfile.is_file() else functools.cache(read)  # A pipe is read once.
 
 
 def _program(words: list[str]) -> list[str]:

@@ -41,6 +41,13 @@ class Hosts:
                 ranks[name] = min(slots, size - sum(ranks.values()))
         return {name: count for name, count in ranks.items() if count}
 
+    def place_among(self, names: Iterable[str], most: int | None) -> dict[str, int]:
+        """As `place`, on only these hosts and in this order. None makes up for one that is gone."""
+        room = self.slots | self.place(most) if self.unlimited else self.slots
+        slots = {name: room.get(name, 0) for name in names}
+        total = sum(slots.values())
+        return Hosts(slots, unlimited=False).place(min(most or total, total))
+
 
 def from_option(text: str) -> Hosts:
     return _parse((("--hosts", entry) for entry in text.split(",")), "--hosts")

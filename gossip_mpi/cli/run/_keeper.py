@@ -1,19 +1,36 @@
-"""Runs one rank under MPICH's mpiexec, and ends the job if the rank fails before it starts MPI.
+"""Runs one rank as its child, and tells `gossip-mpi run` what mpiexec does not.
 
-That mpiexec ignores such an exit, and the other ranks would wait for it. This file is run by its
-path and does not import the package, to stay small.
+That is whether the host is still there, which the rank cannot say while it holds the GIL, and how
+the rank has ended. This file is run by its path and does not import the package, to stay small.
 """
 
 import contextlib
+import ctypes
 import os
 import resource
 import runpy
 import select
 import signal
+import socket
 import subprocess
 import sys
+import threading
 import time
-from pathlib import Path
+from types import SimpleNamespace
+
+_PR_SET_PDEATHSIG = 1
+_TCP_THIN_LINEAR_TIMEOUTS = 16
+# The command should be the first to give a host up, so that it can say why the job ends.
+_LATER_SECONDS = 3
+
+
+def prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
+
+
+def end_with_parent(number: int) -> None:
+    prctl(_PR_SET_PDEATHSIG, number)
 
 
 def main(program: list[str]) -> int:
@@ -21,19 +38,50 @@ def main(program: list[str]) -> int:
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
-    status = subprocess.call(program, close_fds=False)
+    rank = subprocess.Popen(
+        program, close_fds=False, preexec_fn=lambda: end_with_parent(signal.SIGKILL)
+    )
+    path = os.path.join(os.path.dirname(__file__), "..", "..", "_job", "fate.py")
+    fate = SimpleNamespace(**runpy.run_path(path))
+    if seconds := fate.directions().get("host timeout"):
+        threading.Thread(target=_beat, args=(fate, seconds, rank), daemon=True).start()
+
+    status = rank.wait()
+    if not status and os.environ.get("GOSSIP_MPI_SURVIVE") == "1":
+        fate.tell(fate.EXITED)
+    # MPICH's mpiexec ignores a rank that fails before it starts MPI, and the others would wait.
     if status and "PMI_FD" in os.environ:
         time.sleep(0.5)  # For the rank's last words to be passed on.
         if _has_crashed(int(os.environ["PMI_FD"])):
             # A rank that died in mid-conversation can leave mpiexec waiting all the same.
-            fate = runpy.run_path(str(Path(__file__).parents[2] / "_job" / "fate.py"))
-            fate["tell"](fate["ABORTING"], 1)
+            fate.tell(fate.ABORTING, 1)
     if status < 0:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         if -status != signal.SIGKILL:
             signal.signal(-status, signal.SIG_DFL)
         signal.raise_signal(-status)
     return status
+
+
+def _beat(fate: SimpleNamespace, seconds: float, rank: subprocess.Popen[bytes]) -> None:
+    """Ends the rank once the command has hung up or is out of reach, to free this host."""
+    connection, _ = fate.connect(fate.PULSE, fate.PATIENCE_SECONDS)
+    if not connection:
+        return  # Behind a firewall the job runs unwatched.
+    with contextlib.suppress(OSError):
+        if sys.platform == "linux":
+            # It is the other host's kernel that acknowledges, so the command may be suspended.
+            milliseconds = int(min(1000 * (seconds + _LATER_SECONDS), 2**31 - 1))
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
+            # A beat that a full link has dropped is sent again without ever longer pauses.
+            connection.setsockopt(socket.IPPROTO_TCP, _TCP_THIN_LINEAR_TIMEOUTS, 1)
+    with contextlib.suppress(OSError):
+        connection.sendall(socket.gethostname().encode() + b"\n")
+        while not select.select([connection], [], [], fate.BEAT_SECONDS)[0]:
+            connection.sendall(b".")
+    if os.getpgrp() == os.getpid():
+        os.killpg(0, signal.SIGKILL)
+    rank.kill()
 
 
 def _has_crashed(pmi: int) -> bool:

@@ -14,7 +14,9 @@ from gossip_mpi.errors import GossipError
 _NAMES = ("mpiexec", "mpiexec.openmpi", "mpiexec.mpich", "mpiexec.hydra", "mpirun")
 
 # MPICH hands other hosts the whole environment, and Open MPI only what it is told to.
-_EXPORTED = re.compile(r"(PATH|LD_LIBRARY_PATH)$|PYTHON|OMP_|MKL_|(PY)?TORCH_|UCX_|FI_|HF_")
+_EXPORTED = re.compile(
+    r"(PATH|LD_LIBRARY_PATH)$|PYTHON|(OMP|MKL|(PY)?TORCH|UCX|FI|HF|GOSSIP_MPI|BLUEFOG|CUDA|NCCL)_"
+)
 _OPEN_MPI_5 = re.compile(r"\(Open MPI\) [5-9]\.")
 
 
@@ -38,7 +40,9 @@ class Launcher:
             words += ["--tag-output"] if tag else []
             words += ["--output", ":raw"] if self.holds_lines and not tag else []
             if hosts or "SLURM_JOB_ID" in os.environ:
-                for name in sorted(filter(_EXPORTED.match, os.environ)):
+                # Slurm gives each node a value of its own.
+                own = ["CUDA_VISIBLE_DEVICES"] if "SLURM_JOB_ID" in os.environ else []
+                for name in sorted(filter(_EXPORTED.match, os.environ.keys() - {*variables, *own})):
                     words += ["-x", name]
             for name, value in variables.items():
                 words += ["-x", f"{name}={value}"]
@@ -48,6 +52,18 @@ class Launcher:
             for name, value in variables.items():
                 words += ["-genv", name, value]
         return words
+
+    def remote_shell(self) -> list[str]:
+        """The words before a host's name with which it logs in there."""
+        if self.open_mpi:
+            settings = [("PRTE_MCA_plm_ssh_agent", "PRTE_MCA_plm_ssh_args")]
+            settings += [("OMPI_MCA_plm_rsh_agent", "OMPI_MCA_plm_rsh_args")]
+        else:
+            settings = [("HYDRA_LAUNCHER_EXEC", "HYDRA_LAUNCHER_EXTRA_ARGS")]
+        agents, options = ([*filter(None, map(os.getenv, s))] for s in zip(*settings, strict=True))
+        # Open MPI takes a list of agents to choose from.
+        agent = agents[0].partition(":")[0] if agents else "ssh"
+        return [*agent.split(), *(options[0].split() if options else [])]
 
 
 def search_path() -> str:

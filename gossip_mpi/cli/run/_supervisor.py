@@ -1,43 +1,56 @@
 """Runs mpiexec so that signals and the exit status mean the same under every MPI."""
 
 import contextlib
-import ctypes
 import os
 import signal
-import socket
 import subprocess
-import sys
 import time
 from collections.abc import Mapping, Sequence
 from types import FrameType
+from typing import NamedTuple
 
 import psutil
 
 from gossip_mpi._job import fate
+from gossip_mpi.cli.run import _keeper
+from gossip_mpi.cli.run._listener import Listener
+from gossip_mpi.cli.run._roster import Roster
+from gossip_mpi.cli.run._say import say
 
 _GRACE_SECONDS = 5
-_PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
 
+class Outcome(NamedTuple):
+    status: int
+    signaled: bool  # it was told to stop
+    heard: set[bytes]  # the reports and answers of `_job/fate.py`
+
+
 def supervise(
-    command: Sequence[str], environment: Mapping[str, str], open_mpi: bool, survives: bool
-) -> tuple[int, bool]:
-    """Runs the job, and returns its exit status and whether it was told to stop.
+    command: Sequence[str],
+    environment: Mapping[str, str],
+    *,
+    open_mpi: bool,
+    survives: bool,
+    host_timeout: float | None,
+    roster: Roster | None,
+) -> Outcome:
+    """Runs the job once, to its end or until a host is lost.
 
     SIGTERM and SIGUSR1 go to the ranks, which may take their time to save. Ctrl-C and a closed
     terminal end the job: by force after a few seconds, or at the second Ctrl-C.
     A job that `survives` has failed unless a rank reports that it has finished.
     """
     # Whatever the job orphans becomes our child, so it can be found again.
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
-    listener = fate.Listener(_addresses())
+    _keeper.prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    listener = Listener(host_timeout, takes_hosts=roster is not None)
     job = subprocess.Popen(
         command,
         env={**environment, fate.VARIABLE: listener.directions},
         # In our session it would get each Ctrl-C twice, which means "abort without cleaning up".
         start_new_session=True,
-        preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
+        preexec_fn=lambda: _keeper.end_with_parent(signal.SIGTERM),
     )
     interrupts: list[int] = []
     forwarded: list[int] = []
@@ -63,49 +76,44 @@ def supervise(
     }
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
         handlers[signal.SIGHUP] = interrupt
-    for number, handler in handlers.items():
-        signal.signal(number, handler)
+    before = {number: signal.signal(number, handler) for number, handler in handlers.items()}
 
-    with listener:
-        listener.start()
-        status = _wait(job, listener)
-        listener.shutdown()
+    def lost_hosts() -> list[str]:
+        lost, grows = roster.watch(listener.beating()) if roster else ([], False)
+        listener.wants_restart = grows and not (interrupts or forwarded)
+        return lost or sorted(listener.silent.copy())
+
+    with listener.listening():
+        while job.poll() is None and fate.ABORTING not in listener.heard:
+            if lost := lost_hosts():
+                say(f"lost {', '.join(lost)}: no sign of life for {host_timeout:g} s")
+                break
+            time.sleep(0.05)
+        status = _end(job, _GRACE_SECONDS if fate.ABORTING in listener.heard else 0)
     signal.alarm(0)
+    if roster:
+        roster.rest()
     if interrupts:
         status = -interrupts[0]
-    if survives and not status and fate.FINISHED not in listener.heard:
-        print("gossip-mpi run: no rank reported the end of the program", file=sys.stderr)
+    if survives and not status and not listener.heard >= {fate.FINISHED, fate.EXITED}:
+        say("no rank reported the end of the program")
         status = 1
-    if status != 0:
+    if status or fate.RESTART in listener.heard:
         _end_orphans()
-    return 128 - status if status < 0 else status, bool(interrupts or forwarded)
+    for number, earlier in before.items():
+        signal.signal(number, earlier)
+    status = 128 - status if status < 0 else status
+    return Outcome(status, bool(interrupts or forwarded), listener.heard)
 
 
-def _wait(job: subprocess.Popen[bytes], listener: fate.Listener) -> int:
-    while job.poll() is None and fate.ABORTING not in listener.heard:
-        time.sleep(0.05)
+def _end(job: subprocess.Popen[bytes], seconds: float) -> int:
     try:
-        return job.wait(_GRACE_SECONDS)
+        return job.wait(seconds)
     except subprocess.TimeoutExpired:
         # It would wait for a host that is cut off until TCP gives up.
         job.kill()
         job.wait()
         return 1
-
-
-def _addresses() -> list[str]:
-    """This host's, as other hosts might reach it."""
-    return [
-        each.address
-        for interface in psutil.net_if_addrs().values()
-        for each in interface
-        if each.family == socket.AF_INET and not each.address.startswith("127.")
-    ]
-
-
-def _prctl(option: int, value: int) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
 
 
 def _send(pid: int, number: int) -> None:
@@ -114,12 +122,12 @@ def _send(pid: int, number: int) -> None:
 
 
 def _local_ranks(launcher: int) -> list[int]:
-    """The ranks among Open MPI's children; the others are its connections to other hosts."""
+    """The children of the keepers. Open MPI's other children are its logins to other hosts."""
     found = []
     for child in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):  # It has just ended.
             if child.ppid() == launcher and "OMPI_COMM_WORLD_RANK" in child.environ():
-                found.append(child.pid)
+                found += [rank.pid for rank in child.children()]
     return found
 
 

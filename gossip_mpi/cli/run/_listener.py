@@ -1,0 +1,103 @@
+"""Hears the reports of `_job/fate.py`, and the pulse of each rank's keeper."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import secrets
+import socket
+import socketserver
+import threading
+from collections.abc import Iterator
+
+import psutil
+
+from gossip_mpi._job import fate
+
+
+class Listener(socketserver.ThreadingTCPServer):
+    """Serves one start of a job. A host is silent after `host_timeout` seconds without a beat."""
+
+    daemon_threads = True
+    request_queue_size = socket.SOMAXCONN
+
+    def __init__(self, host_timeout: float | None, takes_hosts: bool) -> None:
+        super().__init__(("", 0), _Report)
+        self.host_timeout, self.word = host_timeout, secrets.token_hex()
+        self.heard: set[bytes] = set()
+        self.pulses: dict[socket.socket, str] = {}
+        self.silent: set[str] = set()
+        self.wants_restart = False
+        # The value of `fate.VARIABLE`.
+        self.directions = json.dumps(
+            {
+                "word": self.word,
+                "host": socket.gethostname(),
+                "addresses": _addresses(),
+                "port": self.server_address[1],
+                "host timeout": host_timeout,
+                "takes hosts": takes_hosts,
+            }
+        )
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        """Afterwards it hangs up on the keepers that are left, which makes them end their ranks."""
+        threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
+        try:
+            yield
+        finally:
+            self.shutdown()
+            self.server_close()
+            for connection in self.pulses.copy():
+                with contextlib.suppress(OSError):
+                    connection.shutdown(socket.SHUT_RDWR)
+
+    def beating(self) -> set[str]:
+        """The hosts that have a keeper, by the names that they give themselves."""
+        return set(self.pulses.copy().values())
+
+
+class _Report(socketserver.StreamRequestHandler):
+    server: Listener
+    timeout = fate.PATIENCE_SECONDS
+
+    def handle(self) -> None:
+        server = self.server
+        with contextlib.suppress(OSError):
+            text = self.rfile.read(len(server.word) + 1)
+            if not secrets.compare_digest(text[:-1], server.word.encode()):
+                return
+            report = text[-1:]
+            answer = fate.RESTART if report == fate.SAVED and server.wants_restart else report
+            server.heard.add(answer)
+            self.wfile.write(answer)
+            if report == fate.PULSE and server.host_timeout:
+                self._follow(self.rfile.readline().decode().strip(), server.host_timeout)
+
+    def _follow(self, host: str, seconds: float) -> None:
+        self.server.pulses[self.connection] = host
+        self.connection.settimeout(fate.BEAT_SECONDS)
+        # Counted and not timed, so that the time for which this process was suspended is left out.
+        missed = 0
+        try:
+            while missed * fate.BEAT_SECONDS < seconds:
+                try:
+                    if not self.connection.recv(4096):
+                        return  # The keeper has ended, which is for mpiexec to judge.
+                    missed = 0
+                except TimeoutError:
+                    missed += 1
+            self.server.silent.add(host)
+        finally:
+            del self.server.pulses[self.connection]
+
+
+def _addresses() -> list[str]:
+    """This host's, as other hosts might reach it."""
+    return [
+        each.address
+        for interface in psutil.net_if_addrs().values()
+        for each in interface
+        if each.family == socket.AF_INET and not each.address.startswith("127.")
+    ]

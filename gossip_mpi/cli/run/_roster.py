@@ -1,0 +1,133 @@
+"""Which hosts a job runs on, as they come and go."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Container, Iterable, Sequence
+
+from gossip_mpi.cli.run._hosts import Hosts
+from gossip_mpi.cli.run._probes import Probes
+from gossip_mpi.cli.run._say import say
+from gossip_mpi.errors import GossipError
+
+_LEAST_PATIENCE_SECONDS = 5
+
+
+class Roster:
+    """`read` gives the list of hosts as it is now, and `size` is the most ranks to start."""
+
+    def __init__(
+        self,
+        read: Callable[[], Hosts],
+        size: int | None,
+        *,
+        fewest: int,
+        wait: float,
+        host_timeout: float,
+        shell: Sequence[str],
+    ) -> None:
+        self._read, self._size, self._fewest = read, size, fewest
+        self._wait, self._host_timeout = wait, host_timeout
+        self._probes = Probes(shell, host_timeout)
+        self._hosts, self._read_at = read(), time.monotonic()
+        self._placement: dict[str, int] = {}
+        self._hostnames: dict[str, str | None] = {}
+        # How long the hosts that answer wait for the rest, before a start.
+        self._patience = min(host_timeout, 60)
+        self._said: dict[str, object] = {}
+
+    def gather(self, lacking: bool) -> dict[str, int]:
+        """Waits for enough hosts, and returns the ranks of each.
+
+        If the last start was `lacking` a part of its checkpoint, one of the others must be there.
+        """
+        others = {name for name in self._listed() if lacking and name not in self._placement}
+        began, self._said = time.monotonic(), {}
+        try:
+            while True:
+                self._probes.ask(listed := self._listed())
+                ready, waited = self._ready(), time.monotonic() - began
+                absent = [name for name in listed if name not in ready]
+                if len(self._probes.answers) == len(listed) or waited > self._patience:
+                    if len(ready) < self._fewest:
+                        need = f"{len(ready)} of the {self._fewest} hosts needed answer"
+                    elif others and others.isdisjoint(ready):
+                        need = "the hosts that answer lack a part of the checkpoint"
+                    else:
+                        return self._settle(ready, absent)
+                    whom = self._describe(absent) or "more hosts in the hostfile"
+                    if waited > self._wait:
+                        raise GossipError(f"{need}, after {waited:.0f} s of waiting for {whom}.")
+                    left = f"{self._wait - waited:.0f} s"
+                    self._once("waiting", absent, f"{need}; waiting up to {left} for {whom}")
+                time.sleep(0.05)
+        finally:
+            self.rest()
+
+    def watch(self, beating: Container[str]) -> tuple[list[str], bool]:
+        """The job's hosts that are lost, and whether others could add to it. Call it often.
+
+        A host is asked only while no keeper beats there, as before its ranks have started.
+        """
+        unheard = [name for name in self._placement if self._hostnames[name] not in beating]
+        outside = [name for name in self._listed() if name not in self._placement]
+        # Spare hosts are of no use to a job that has all the ranks that it may have.
+        self._probes.ask(unheard + (outside if self._would_grow(outside) else []))
+        lost = [
+            name
+            for name, answer in self._probes.answers.items()
+            if name in unheard and not answer.hostname and answer.seconds >= self._host_timeout
+        ]
+        joining = [name for name in self._ready() if name in outside]
+        if grows := self._would_grow(joining):
+            news = f"{', '.join(joining)} can join" if joining else "the hosts have more slots"
+            self._once("joining", joining, f"{news}; the job restarts at its next checkpoint")
+        return lost, grows
+
+    def rest(self) -> None:
+        """Ends the probes that are under way."""
+        self._probes.ask([])
+
+    def _would_grow(self, joining: list[str]) -> bool:
+        now, then = self._placement, self._place([*self._placement, *joining])
+        return sum(then.values()) > sum(now.values()) or len(then) > len(now)
+
+    def _place(self, names: list[str]) -> dict[str, int]:
+        # Hosts that are in the job come first, since they have its checkpoints.
+        return self._hosts.place_among(
+            [name for name in self._placement if name in names] + names, self._size
+        )
+
+    def _settle(self, ready: list[str], absent: list[str]) -> dict[str, int]:
+        answers, first = self._probes.answers, not self._placement
+        self._placement = self._place(ready)
+        self._hostnames = {name: answers[name].hostname for name in ready}
+        slowest = max(answers[name].seconds for name in ready)
+        self._patience = max(min(_LEAST_PATIENCE_SECONDS, self._host_timeout), 4 * slowest)
+        if absent or not first:
+            without = f", without {self._describe(absent)}" if absent else ""
+            ranks = sum(self._placement.values())
+            say(f"starting {ranks} ranks on {', '.join(self._placement)}{without}")
+        return self._placement
+
+    def _listed(self) -> list[str]:
+        if time.monotonic() - self._read_at > 1:
+            self._read_at = time.monotonic()
+            try:
+                self._hosts = self._read()
+            except GossipError as error:  # A slip of the editor must not end the job.
+                self._once("hostfile", str(error), f"{error} The earlier list of hosts stays.")
+        return [name for name, slots in self._hosts.slots.items() if slots]
+
+    def _ready(self) -> list[str]:
+        answers = self._probes.answers
+        return [name for name in self._hosts.slots if name in answers and answers[name].hostname]
+
+    def _describe(self, absent: Iterable[str]) -> str:
+        problems = {name: answer.problem for name, answer in self._probes.answers.items()}
+        return ", ".join(f"{name} ({problems.get(name) or 'no answer'})" for name in absent)
+
+    def _once(self, topic: str, state: object, message: str) -> None:
+        if self._said.get(topic) != state:
+            self._said[topic] = state
+            say(message)
