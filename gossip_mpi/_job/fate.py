@@ -44,11 +44,6 @@ def tell(report: bytes, seconds: float = PATIENCE_SECONDS) -> bytes:
     return answer
 
 
-def restart_is_due() -> bool:
-    """Asked after a save. If so, the command starts the job again once it has ended."""
-    return directions().get("takes hosts", False) and tell(SAVED) == RESTART
-
-
 def connect(report: bytes, seconds: float) -> tuple[socket.socket | None, bytes]:
     """As `tell`, and gives the connection too."""
     if not (to := directions()):

@@ -19,7 +19,7 @@ import torch
 from gossip_mpi.errors import GossipError
 
 
-def read(path: Path, *, mmap: bool = False) -> Any:
+def read(path: Path | BinaryIO, *, mmap: bool = False) -> Any:
     return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
 
 
@@ -65,12 +65,14 @@ def sync_directory(path: Path) -> None:
             raise
 
 
-def fingerprint(path: Path) -> dict[str, Any]:
+def fingerprint(file: BinaryIO) -> tuple[int, str]:
+    """The length and the checksum. The file is left at its start."""
     digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-        return {"bytes": file.tell(), "sha256": digest.hexdigest()}
+    while block := file.read(1 << 20):
+        digest.update(block)
+    length = file.tell()
+    file.seek(0)
+    return length, digest.hexdigest()
 
 
 def _save(content: Any, file: BinaryIO) -> None:

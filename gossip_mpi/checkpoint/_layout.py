@@ -11,8 +11,10 @@ import errno
 import json
 import os
 import re
+import shutil
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from gossip_mpi.checkpoint import _files
 from gossip_mpi.checkpoint._together import decided
@@ -24,8 +26,8 @@ MANIFEST = "manifest.json"
 UNFINISHED = "unfinished"
 NOT_FINITE = "not-finite"
 _FOLDER = re.compile(r"gossip-([0-9]{6}|[1-9][0-9]{6,})")
-_PART = re.compile(r"rank-[0-9]{5,}\.pt")
-_DRAFT = re.compile(r"manifest-[0-9]+\.tmp")
+_PART = re.compile(r"rank-([0-9]{5,})\.pt")
+_DRAFT = re.compile(r"(manifest|copy)-[0-9]+\.tmp")
 
 
 def folder(directory: Path, number: int) -> Path:
@@ -34,6 +36,23 @@ def folder(directory: Path, number: int) -> Path:
 
 def part(checkpoint: Path, rank: int) -> Path:
     return checkpoint / f"rank-{rank:05d}.pt"
+
+
+class Part(NamedTuple):
+    """An entry of the manifest."""
+
+    rank: int
+    length: int
+    sha256: str
+
+
+def describe(checkpoint: Path, rank: int) -> Part:
+    with part(checkpoint, rank).open("rb") as file:
+        return Part(rank, *_files.fingerprint(file))
+
+
+def parts_in(checkpoint: Path) -> list[int]:
+    return [int(match[1]) for match in map(_PART.fullmatch, _names(checkpoint)) if match]
 
 
 class Survey(NamedTuple):
@@ -93,8 +112,19 @@ def begin(checkpoint: Path) -> bool:
     return True
 
 
-def finish(checkpoint: Path, parts: list[dict[str, Any]], rank: int) -> None:
-    manifest = {"format": FORMAT, "version": VERSION, "size": len(parts), "parts": parts}
+def add_copy(checkpoint: Path, rank: int, entry: Part, source: BinaryIO) -> None:
+    draft = checkpoint / f"copy-{rank}.tmp"
+    with _files.durable(draft) as file:
+        shutil.copyfileobj(source, file)
+    draft.replace(part(checkpoint, entry.rank))
+    _files.sync_directory(checkpoint)
+
+
+def finish(checkpoint: Path, parts: list[Part], rank: int, copies: int = 1) -> None:
+    entries = [{"bytes": one.length, "sha256": one.sha256} for one in parts]
+    manifest = {"format": FORMAT, "version": VERSION, "size": len(parts), "parts": entries}
+    if copies > 1:
+        manifest["copies"] = copies
     draft = checkpoint / f"manifest-{rank}.tmp"
     with _files.durable(draft) as file:
         file.write(json.dumps(manifest, indent=2).encode() + b"\n")
@@ -116,8 +146,8 @@ def remove(checkpoint: Path) -> None:
         _marker(checkpoint).unlink(missing_ok=True)
 
 
-def read_manifest(checkpoint: Path) -> list[dict[str, Any]]:
-    """The length and checksum of each rank's part."""
+def read_manifest(checkpoint: Path) -> tuple[list[Part], int]:
+    """The parts, and on how many hosts each is to be."""
     path = checkpoint / MANIFEST
     try:
         manifest = json.loads(path.read_bytes())
@@ -128,23 +158,34 @@ def read_manifest(checkpoint: Path) -> list[dict[str, Any]]:
                 f"{path} has format version {manifest['version']!r}, but this gossip_mpi reads "
                 f"only version {VERSION}: upgrade gossip_mpi"
             )
-        parts = [{"bytes": one["bytes"], "sha256": one["sha256"]} for one in manifest["parts"]]
+        parts = [Part(r, one["bytes"], one["sha256"]) for r, one in enumerate(manifest["parts"])]
+        copies = int(manifest.get("copies", 1))
         if not parts or len(parts) != manifest["size"]:
             raise ValueError(f"it lists {len(parts)} parts for {manifest['size']} ranks")
     except (ValueError, KeyError, TypeError) as failure:
         raise damaged(path, f"is damaged ({type(failure).__name__}: {failure})") from failure
-    return parts
+    return parts, copies
 
 
-def read_part(checkpoint: Path, rank: int, expected: dict[str, Any]) -> dict[str, Any]:
-    path = part(checkpoint, rank)
-    found = _files.fingerprint(path)
-    if found["bytes"] != expected["bytes"]:
-        raise damaged(path, f"is damaged ({found['bytes']} bytes instead of {expected['bytes']})")
-    if found != expected:
-        raise damaged(path, f"is damaged (its checksum is not the one in {MANIFEST})")
+@contextlib.contextmanager
+def verified(checkpoint: Path, expected: Part, received: BinaryIO | None) -> Iterator[BinaryIO]:
+    """The part as it was `received`, or else its file."""
+    path = part(checkpoint, expected.rank)
+    if not (received or path.exists()):
+        raise damaged(path, "is missing, and no other rank has a copy of it")
+    with contextlib.nullcontext(received) if received else path.open("rb") as file:
+        length, checksum = _files.fingerprint(file)
+        if length != expected.length:
+            raise damaged(path, f"is damaged ({length} bytes instead of {expected.length})")
+        if checksum != expected.sha256:
+            raise damaged(path, f"is damaged (its checksum is not the one in {MANIFEST})")
+        yield file
+
+
+def read_part(checkpoint: Path, entry: Part, file: BinaryIO) -> dict[str, Any]:
+    path = part(checkpoint, entry.rank)
     try:
-        return _files.read(path)
+        return _files.read(file)
     except Exception as failure:
         # Torch's own message would advise loading it unsafely.
         raise damaged(path, "cannot be read as tensors and plain values") from failure

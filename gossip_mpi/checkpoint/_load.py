@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 
 from gossip_mpi._job import runtime
-from gossip_mpi.checkpoint import _layout, _state
+from gossip_mpi.checkpoint import _copies, _layout, _restart, _state
+from gossip_mpi.checkpoint._layout import Part
 from gossip_mpi.checkpoint._mean import Mean, ModelMean
-from gossip_mpi.checkpoint._together import decided, in_stages, together
+from gossip_mpi.checkpoint._together import decided, from_rank_0, in_stages, together
+from gossip_mpi.errors import GossipError
 
 _WHAT = "checkpoint.load"
 _log = logging.getLogger(__name__)
@@ -34,6 +37,7 @@ def load(
         missing_ok: Return None, instead of raising FileNotFoundError, if there is no checkpoint.
     """
     root = together(_WHAT, lambda: _state.check_arguments(directory, state), ValueError)
+    _restart.resumes_from.add(root.resolve())
     found = _layout.survey(root, _WHAT)
     newest = max(found.finished + found.damaged, default=None)
     checkpoint = _choose(root, newest)
@@ -44,12 +48,16 @@ def load(
             f"there is no checkpoint in {root}; pass missing_ok=True if this may be the first run"
         )
 
-    size, parts = _manifest(checkpoint)
+    size, copies, parts = _manifest(checkpoint)
+    if copies > 1 and newest is not None:
+        mend = functools.partial(_mend, checkpoint, list(parts.values()), copies)
+        _copies.spread(_WHAT, checkpoint, list(parts.values()), copies, mend)
     means: dict[str, ModelMean] = {}
     if size == runtime.size():
-        part = together(_WHAT, lambda: _own_part(checkpoint, parts[0]))
+        read = functools.partial(_layout.read_part, checkpoint)
+        part = _copies.fetch(_WHAT, checkpoint, parts[runtime.rank()], read)
     else:
-        part, means = together(_WHAT, lambda: _average(checkpoint, parts, state))
+        part, means = _average(checkpoint, size, parts, state)
     _state.restore(state, part, _WHAT, then=[mean.settle for mean in means.values()])
 
     if runtime.rank() == 0:
@@ -81,48 +89,72 @@ def _first_to_see(sees: Callable[[], bool]) -> int:
     return decided(_WHAT, sees, lambda seen: [seen.index(True) if any(seen) else -1] * len(seen))
 
 
-def _manifest(checkpoint: Path) -> tuple[int, list[dict[str, Any]]]:
-    """How many ranks saved it, and the entries of the parts that this rank reads."""
+def _manifest(checkpoint: Path) -> tuple[int, int, dict[int, Part]]:
+    """How many ranks saved it, on how many hosts each, and the parts that this rank may read."""
     path = checkpoint / _layout.MANIFEST
     # A kill may have left some hosts without their copy.
     if (reader := _first_to_see(path.exists)) < 0:
         raise _layout.damaged(path, "is missing")
 
     def deal(results: list[Any]) -> list[Any]:
-        parts = results[reader]
-        if len(parts) == len(results):
-            return [(len(parts), [part]) for part in parts]
-        return [(len(parts), parts)] * len(results)
+        (parts, copies), ranks = results[reader], range(len(results))
+        if copies > 1:
+            shares = [parts for _ in ranks]
+        elif len(parts) == len(ranks):
+            shares = [[part] for part in parts]
+        else:
+            shares = [[] if rank else parts for rank in ranks]
+        return [(len(parts), copies, share) for share in shares]
 
     reads = runtime.rank() == reader
-    return decided(_WHAT, lambda: reads and _layout.read_manifest(checkpoint), deal)
+    size, copies, share = decided(_WHAT, lambda: reads and _layout.read_manifest(checkpoint), deal)
+    return size, copies, {entry[0]: Part(*entry) for entry in share}
 
 
-def _own_part(checkpoint: Path, expected: dict[str, Any]) -> dict[str, Any]:
-    _require(checkpoint, runtime.rank(), "each rank must run on the host where it saved")
-    return _layout.read_part(checkpoint, runtime.rank(), expected)
+def _mend(checkpoint: Path, parts: list[Part], copies: int, lost: Part, file: BinaryIO) -> None:
+    """Replaces a copy that went with a host, so that another host may go before the next save."""
+    try:
+        _layout.begin(checkpoint)
+        _layout.add_copy(checkpoint, runtime.rank(), lost, file)
+        _layout.finish(checkpoint, parts, runtime.rank(), copies)
+    except OSError as failure:
+        _log.warning("rank %d could not add a copy to %s: %s", runtime.rank(), checkpoint, failure)
 
 
 def _average(
-    checkpoint: Path, parts: list[dict[str, Any]], state: Mapping[str, Any]
+    checkpoint: Path, size: int, parts: dict[int, Part], state: Mapping[str, Any]
 ) -> tuple[dict[str, Any], dict[str, ModelMean]]:
-    """A part made of the mean of all objects, rank 0's plain values, and no random states."""
-    for rank in range(len(parts)):
-        _require(checkpoint, rank, f"all {len(parts)} parts must be copied to every host first")
-    # Ranks that shared one random state would draw the same numbers, so each keeps its own.
-    generators = {name: item for name, item in state.items() if isinstance(item, torch.Generator)}
-    models = {n: ModelMean(f"state[{n!r}]", model) for n, model in _state.modules_in(state).items()}
+    """A part made of the mean of all objects, rank 0's plain values, and no random states.
+
+    Rank 0 reads each saved part once, and sends the result to all.
+    """
+    modules = _state.modules_in(state)
+    models = together(_WHAT, lambda: {n: ModelMean(f"state[{n!r}]", m) for n, m in modules.items()})
     means = {name: models.get(name) or Mean(f"state[{name!r}]") for name in state}
-    for rank, expected in reversed(list(enumerate(parts))):
-        part = _layout.read_part(checkpoint, rank, expected)
-        for name in means.keys() & part["objects"].keys():
-            means[name].add(part["objects"][name])
-    objects = {name: means[name].result() for name in means.keys() & part["objects"].keys()}
-    objects |= {name: generator.get_state() for name, generator in generators.items()}
-    return {**part, "objects": objects, "random": None}, models
+    last: dict[str, Any] = {}
 
+    def add(entry: Part, file: BinaryIO) -> None:
+        last.update(_layout.read_part(checkpoint, entry, file))
+        for name in means.keys() & last["objects"].keys():
+            means[name].add(last["objects"][name])
 
-def _require(checkpoint: Path, rank: int, rule: str) -> None:
-    path = _layout.part(checkpoint, rank)
-    if not path.exists():
-        raise _layout.damaged(path, f"is missing (if hosts share no file system, {rule})")
+    def result() -> Any:
+        objects = {name: means[name].result() for name in means.keys() & last["objects"].keys()}
+        findings = {name: model.findings for name, model in models.items()}
+        return {**last, "objects": objects, "random": None}, findings
+
+    def adopt() -> None:
+        if names := sorted((part["kinds"].keys() - part["objects"].keys()) & state.keys()):
+            raise GossipError(f"rank 0 takes the average, so its state must hold {names} too")
+        for name in models.keys() & findings.keys():
+            models[name].findings = findings[name]
+        # Ranks that shared one random state would draw the same numbers, so each keeps its own.
+        for name, item in state.items():
+            if isinstance(item, torch.Generator):
+                part["objects"][name] = item.get_state()
+
+    for rank in reversed(range(size)):
+        _copies.fetch(_WHAT, checkpoint, None if runtime.rank() else parts[rank], add)
+    part, findings = from_rank_0(_WHAT, result)
+    together(_WHAT, adopt)
+    return part, models

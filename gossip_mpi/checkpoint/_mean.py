@@ -79,30 +79,30 @@ class ModelMean:
         self._special = {key for key, tensor in tensors.items() if tensor in rules}
         self._needed = {key for key, t in tensors.items() if rules.get(t) is Rule.OBSERVED}
         self._needed |= {key for key in tensors if key.endswith("running_mean")}
-        self._agents: list[dict[str, torch.Tensor]] = []
         self._last: dict[str, Any] = {}
-        self._differing: set[str] = set()
+        # All that `settle` needs of the saved models, for ranks that did not `add` them.
+        self.findings: dict[str, Any] = {"agents": [], "differing": set()}
 
     def add(self, saved: dict[str, Any]) -> None:
         for key, value in self._last.items():
             dense = isinstance(value, torch.Tensor) and mean_model.is_dense(value)
             if dense and not value.equal(saved.get(key, value)):
-                self._differing.add(key)
+                self.findings["differing"].add(key)
         self._last = saved
-        self._agents.append({key: saved[key].clone() for key in self._needed & saved.keys()})
+        needed = {key: saved[key].clone() for key in self._needed & saved.keys()}
+        self.findings["agents"].append(needed)
         self._mean.add({key: value for key, value in saved.items() if key not in self._special})
 
     def result(self) -> dict[str, Any]:
         means = self._mean.result()
-        self._last.update({key: means[key] for key in self._differing & means.keys()})
+        self._last.update({key: means[key] for key in self.findings["differing"] & means.keys()})
         return self._last
 
     def settle(self) -> None:
         tensors = self._tensors()  # Loading may have replaced some.
-        agents = [{tensors[key]: value for key, value in own.items()} for own in self._agents]
-        mean_model.settle(
-            self._model, {t for k, t in tensors.items() if k in self._differing}, agents
-        )
+        agents = [{tensors[key]: own[key] for key in own} for own in self.findings["agents"]]
+        differing = {t for key, t in tensors.items() if key in self.findings["differing"]}
+        mean_model.settle(self._model, differing, agents)
 
     def _tensors(self) -> dict[str, torch.Tensor]:
         state = self._model.state_dict(keep_vars=True)

@@ -56,12 +56,19 @@ def capture(state: Mapping[str, Any]) -> dict[str, Any]:
         "objects": {name: _get(item) for name, item in objects.items()},
         "kinds": {name: _kind(item) for name, item in objects.items()},
         "values": {name: item for name, item in state.items() if name not in objects},
-        "random": _random_states.capture(),
+        "random": _random_states.capture(_gpu_of(state)),
     }
 
 
 def modules_in(state: Mapping[str, Any]) -> dict[str, Module]:
     return {name: _uncompiled(item) for name, item in state.items() if isinstance(item, Module)}
+
+
+def _gpu_of(state: Mapping[str, Any]) -> torch.device | None:
+    """Where the weights are, and so dropout draws. That need not be the current device."""
+    weights = [item for item in state.values() if isinstance(item, Parameter)]
+    weights += [weight for module in modules_in(state).values() for weight in module.parameters()]
+    return next((weight.device for weight in weights if weight.is_cuda), None)
 
 
 def not_finite(state: Mapping[str, Any], part: dict[str, Any]) -> str | None:
@@ -93,7 +100,8 @@ def restore(
     samplers = {name: item for name, item in objects.items() if isinstance(item, ShardSampler)}
     others = {name: item for name, item in objects.items() if name not in samplers}
     before = together(what, lambda: {name: _copy(_get(item)) for name, item in others.items()})
-    random = _random_states.capture()
+    gpu = _gpu_of(state)
+    random = _random_states.capture(gpu)
 
     def apply() -> None:
         for name, item in others.items():
@@ -101,7 +109,7 @@ def restore(
         for finish in then:
             finish()
         if part["random"] is not None:
-            _random_states.restore(part["random"])
+            _random_states.restore(part["random"], gpu)
 
     try:
         together(what, apply)
@@ -109,7 +117,7 @@ def restore(
         # Even those not reached: an optimizer that loaded on some ranks must load on all.
         for name, item in others.items():
             _set(item, before[name])
-        _random_states.restore(random)
+        _random_states.restore(random, gpu)
         raise
     for name, sampler in samplers.items():
         sampler.load_state_dict(part["objects"][name])

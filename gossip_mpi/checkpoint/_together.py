@@ -6,6 +6,7 @@ After each stage every rank reports to rank 0 and gets one answer, so traffic is
 from __future__ import annotations
 
 import functools
+import io
 import itertools
 import json
 import signal
@@ -20,6 +21,7 @@ from gossip_mpi._ops import collectives
 from gossip_mpi._ops.calls import call
 from gossip_mpi._ops.survival import atomic
 from gossip_mpi._transport.channel import Link, Steps
+from gossip_mpi.checkpoint import _files
 from gossip_mpi.errors import GossipError, Interrupted
 
 P = ParamSpec("P")
@@ -100,6 +102,24 @@ def decided(
     if problem:
         raise error(problem) from cause
     return result
+
+
+def from_rank_0(what: str, action: Callable[[], Any]) -> Any:
+    """The result of `action` on rank 0, which may hold whatever a part may."""
+    file = io.BytesIO()
+
+    def write() -> int:
+        if runtime.rank() == 0:
+            torch.save(action(), file)
+        return file.tell()
+
+    length = decided(what, write, lambda lengths: [lengths[0]] * len(lengths))
+    if runtime.rank() > 0:
+        file.write(bytes(length))
+    data = torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
+    call(what, lambda link, _: collectives.broadcast(link, data, 0), lambda _: None, async_op=False)
+    file.seek(0)
+    return together(what, lambda: _files.read(file))
 
 
 def _hold(interruption: BaseException) -> None:

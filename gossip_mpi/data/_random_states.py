@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 
-def capture() -> dict[str, Any]:
+def capture(gpu: torch.device | None = None) -> dict[str, Any]:
+    """`gpu` is by default the current one."""
     states = {
         "python": random.getstate(),
         "numpy": _without_arrays(np.random.get_state(legacy=False)),
@@ -17,17 +18,17 @@ def capture() -> dict[str, Any]:
     }
     # Only this rank's GPU: the others belong to other ranks.
     if torch.cuda.is_initialized():
-        states["cuda"] = torch.cuda.get_rng_state().tolist()
+        states["cuda"] = torch.cuda.get_rng_state(gpu or "cuda").tolist()
     return states
 
 
-def restore(states: dict[str, Any]) -> None:
+def restore(states: dict[str, Any], gpu: torch.device | None = None) -> None:
     version, words, gaussian = states["python"]
     random.setstate((version, tuple(words), gaussian))
     np.random.set_state(states["numpy"])
     torch.set_rng_state(_as_bytes(states["torch"]))
     if "cuda" in states and torch.cuda.is_available():
-        torch.cuda.set_rng_state(_as_bytes(states["cuda"]))
+        torch.cuda.set_rng_state(_as_bytes(states["cuda"]), gpu or "cuda")
 
 
 def seed(key: tuple[int, ...]) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import gossip_mpi as gm
-from gossip_mpi.checkpoint import _files, _layout
+from gossip_mpi.checkpoint import _layout
 from tests.checkpoint.helpers import disk_full_after, names, on_rank_0, plain, trained
 from tests.models import MODELS
 
@@ -82,7 +82,7 @@ def test_export_and_resuming_on_another_size_give_the_averaged_model(name, share
         if here:
             for rank in range(3):
                 shutil.copy(_layout.part(checkpoint, rank), _layout.part(checkpoint, rank + 3))
-            parts = [_files.fingerprint(_layout.part(checkpoint, rank)) for rank in range(6)]
+            parts = [_layout.describe(checkpoint, rank) for rank in range(6)]
             _layout.finish(checkpoint, parts, 0)
     gm.checkpoint.load(shared_path, {"model": fresh})
     torch.testing.assert_close(fresh.state_dict(), expected, atol=1e-5, rtol=0)

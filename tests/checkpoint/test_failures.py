@@ -414,6 +414,10 @@ def test_bad_arguments_on_one_rank_raise_on_all(shared_path):
         gm.checkpoint.save(shared_path, {}, keep=either(1, 0))
     with pytest.raises(ValueError, match="keep must be the same"):
         gm.checkpoint.save(shared_path, {}, keep=either(1, 2))
+    with pytest.raises(ValueError, match="rank 1: copies must be 1 or more"):
+        gm.checkpoint.save(shared_path, {}, copies=either(2, True))
+    with pytest.raises(ValueError, match="copies must be the same"):
+        gm.checkpoint.save(shared_path, {}, copies=either(1, 2))
     with pytest.raises(ValueError, match="rank 1: state must be a dict"):
         gm.checkpoint.save(shared_path, either({}, torch.nn.ReLU()))
     with pytest.raises(ValueError, match="first argument must be a directory"):

@@ -104,12 +104,14 @@ def test_opens_on_another_number_of_ranks_as_the_average():
 
 @pytest.mark.mpi
 @pytest.mark.ranks(3)
-def test_another_number_of_ranks_needs_every_part_on_every_host(tmp_path):
-    own = shutil.copytree(FIXTURE, tmp_path / f"host-{gm.rank()}")
-    if gm.rank() == 2:
-        next(own.glob("*/rank-00001.pt")).unlink()
-    with pytest.raises(gm.GossipError, match=r"rank 2: .*00001\.pt is missing.*to every host"):
-        gm.checkpoint.load(own, {})
+def test_opens_with_its_parts_on_different_hosts(tmp_path):
+    own = tmp_path / f"host-{gm.rank()}"
+    if gm.rank() > 0:
+        shutil.copytree(FIXTURE, own)
+        next(own.glob(f"*/rank-0000{2 - gm.rank()}.pt")).unlink()
+    scattered, whole = build(), build()
+    assert gm.checkpoint.load(own, scattered) == gm.checkpoint.load(FIXTURE, whole)
+    assert plain(scattered) == plain(whole)
 
 
 def test_mean_of_states_that_differ_in_what_they_hold():

@@ -144,7 +144,8 @@ def test_hosts_without_a_shared_file_system(shared_path):
     fresh = trained(9)
     gm.checkpoint.load(own, fresh)
     assert plain(fresh) == plain(trained(2))
-    with pytest.raises(gm.GossipError, match=r"rank-00000\.pt is missing.*host where it saved"):
-        gm.checkpoint.load(others, fresh)
+    swapped = trained(9)
+    gm.checkpoint.load(others, swapped)
+    assert plain(swapped) == plain(fresh)
     with pytest.raises(gm.GossipError, match=r"rank-00001\.pt is missing"):
         gm.checkpoint.load(shared_path / "host-1/new" if gm.rank() else own, fresh, missing_ok=True)

@@ -1,0 +1,143 @@
+"""Moves parts between the disks of hosts that share no file system. Every rank calls these."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+
+from gossip_mpi._job import fate, runtime
+from gossip_mpi._ops.calls import call
+from gossip_mpi._transport.channel import Link, Steps
+from gossip_mpi.checkpoint import _layout
+from gossip_mpi.checkpoint._layout import Part
+from gossip_mpi.checkpoint._together import decided, together
+from gossip_mpi.errors import GossipError
+
+
+def spread(
+    what: str,
+    checkpoint: Path,
+    parts: Sequence[Part],
+    copies: int,
+    store: Callable[[Part, BinaryIO], None],
+) -> None:
+    """Has ranks `store` the parts that are on fewer than `copies` hosts."""
+    job = runtime.world()
+    # On a single host the ranks stand in for hosts, as they may have a disk each.
+    host = job.local_ranks[0] if len(job.local_ranks) < job.size else job.rank
+
+    def plan(views: list[Any]) -> list[Any]:
+        shares = deal(*zip(*views, strict=True), count=len(parts), copies=copies)
+        turns = max(map(len, shares))
+        return [share + [None] * (turns - len(share)) for share in shares]
+
+    for number in decided(what, lambda: (host, _layout.parts_in(checkpoint)), plan):
+        fetch(what, checkpoint, None if number is None else parts[number], store)
+
+
+def deal(
+    hosts: Sequence[int], seen: Sequence[Sequence[int]], *, count: int, copies: int
+) -> list[list[int]]:
+    """The parts that each rank is to write, given its host and the parts that it has `seen`."""
+    size, shares = len(hosts), list[list[int]]([] for _ in hosts)
+    holders: dict[int, set[int]] = {number: set() for number in range(count)}
+    for host, numbers in zip(hosts, seen, strict=True):
+        for number in holders.keys() & numbers:
+            holders[number].add(host)
+    for number, holding in holders.items():
+        while len(holding) < min(copies, len(set(hosts))):
+            # The part's own rank if need be, or else the next one of the least busy.
+            _, _, _, rank = min(
+                (rank != number, len(shares[rank]), (rank - number) % size, rank)
+                for rank in range(size)
+                if hosts[rank] not in holding
+            )
+            shares[rank].append(number)
+            holding.add(hosts[rank])
+    return shares
+
+
+def fetch(
+    what: str, checkpoint: Path, wanted: Part | None, use: Callable[[Part, BinaryIO], Any]
+) -> Any:
+    """Returns `use` of a verified copy of the part, from this rank's disk or else another's."""
+    # The files that have failed the checksum, which other ranks may see too.
+    spoiled: list[Any] = []
+    problem: GossipError | None = None
+    result = None
+
+    def attempt(received: BinaryIO | None) -> Part | None:
+        """Returns the part if it is still wanted."""
+        nonlocal wanted, problem, result
+        if wanted is None:
+            return None
+        with contextlib.ExitStack() as stack:
+            try:
+                file = stack.enter_context(_layout.verified(checkpoint, wanted, received))
+            except GossipError as error:
+                problem = problem or error
+                spoiled.append(_identity(checkpoint, wanted.rank, wanted.length))
+                return wanted
+            result, wanted = use(wanted, file), None
+        return None
+
+    def offer(needs: list[Any]) -> Any:
+        offers = {number: _identity(checkpoint, number, length) for number, length in needs}
+        return wanted and wanted.rank, spoiled, [entry for entry in offers.items() if entry[1]]
+
+    def prepare(source: Any, sends: list[Any]) -> list[tuple[torch.Tensor, int]]:
+        if problem and wanted and not source:
+            fate.tell(fate.LACKING)
+            raise problem
+        return [(_mapped(_layout.part(checkpoint, number)), peer) for number, peer in sends]
+
+    received = None
+    while needs := decided(what, functools.partial(attempt, received), _list_for_all):
+        source, sends = decided(what, functools.partial(offer, needs), _pair)
+        outbox = together(what, functools.partial(prepare, source, sends))
+        inbox = []
+        if wanted:
+            received = io.BytesIO(bytes(wanted.length))
+            inbox.append((torch.frombuffer(received.getbuffer(), dtype=torch.uint8), source[0]))
+            spoiled.append(source[1])
+        call(what, functools.partial(_exchange, outbox, inbox), lambda _: None, async_op=False)
+    return result
+
+
+def _identity(checkpoint: Path, number: int, length: int) -> list[int] | None:
+    """What tells a part's file from its copies, or None unless it is there with that length."""
+    path = _layout.part(checkpoint, number)
+    if path.exists() and (status := path.stat()).st_size == length:
+        return [status.st_ino, status.st_mtime_ns]
+    return None
+
+
+def _list_for_all(wanted: list[Any]) -> list[Any]:
+    return [sorted({tuple(part[:2]) for part in wanted if part})] * len(wanted)
+
+
+def _pair(reports: list[Any]) -> list[Any]:
+    """For each rank the rank and the file that it gets its part from, and what it sends to whom."""
+    answers: list[Any] = [[None, []] for _ in reports]
+    offers = [dict(offered) for _, _, offered in reports]
+    for rank, (number, spoiled, _) in enumerate(reports):
+        able = [p for p, has in enumerate(offers) if number in has and has[number] not in spoiled]
+        if able := [peer for peer in able if peer != rank]:
+            peer = min(able, key=lambda peer: len(answers[peer][1]))
+            answers[rank][0] = peer, offers[peer][number]
+            answers[peer][1].append((number, rank))
+    return answers
+
+
+def _mapped(path: Path) -> torch.Tensor:
+    return torch.from_file(str(path), size=path.stat().st_size, dtype=torch.uint8, device="cpu")
+
+
+def _exchange(outbox: list[Any], inbox: list[Any], link: Link, _header: str) -> Steps:
+    yield [link.receive(*each) for each in inbox] + [link.send(*each) for each in outbox]
