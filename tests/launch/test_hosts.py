@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.launch.hosts import BYTES_A_SECOND, two_hosts
+from tests.launch.hosts import BYTES_A_SECOND, three_hosts
 from tests.launch.testbed import accuracy, is_running, wait_until
 from tests.launching import CAN_SURVIVE, WHOLE_TORCH, run, started
 
@@ -14,9 +14,14 @@ RUN = [sys.executable, "-m", "gossip_mpi", "run"]
 
 
 @pytest.fixture(scope="module")
-def on_alpha(tmp_path_factory):
-    with two_hosts(tmp_path_factory.mktemp("hosts")) as words:
-        yield words
+def hosts(tmp_path_factory):
+    with three_hosts(tmp_path_factory.mktemp("hosts")) as hosts:
+        yield hosts
+
+
+@pytest.fixture
+def on_alpha(hosts):
+    return hosts.on_alpha
 
 
 def test_the_shipped_script_trains_across_hosts(on_alpha, tmp_path):
@@ -60,9 +65,9 @@ def test_survivors_on_another_host_report_their_end(on_alpha):
 
 
 def test_an_unknown_host_fails_at_once_by_name(on_alpha):
-    job = run([*on_alpha, *RUN, "--hosts", "alpha,gamma", "true"], timeout=30)
+    job = run([*on_alpha, *RUN, "--hosts", "alpha,delta", "true"], timeout=30)
     assert job.returncode != 0
-    assert "gamma" in job.stdout
+    assert "delta" in job.stdout
 
 
 def test_ctrl_c_ends_the_ranks_of_another_host(on_alpha, tmp_path):

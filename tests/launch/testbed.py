@@ -1,6 +1,7 @@
 """What the tests against real hosts, Slurm and containers have in common."""
 
 import contextlib
+import itertools
 import os
 import re
 import shutil
@@ -12,6 +13,8 @@ from pathlib import Path
 import pytest
 
 from tests.launching import run
+
+_namespaces = itertools.count()
 
 
 def require(*programs):
@@ -36,7 +39,7 @@ def check(*command):
 @contextlib.contextmanager
 def network_namespace(purpose):
     """Yields the name of a new one, which has loopback and no way out."""
-    name = f"gossip-{os.getpid()}-{purpose}"
+    name = f"gossip-{os.getpid()}-{next(_namespaces)}-{purpose}"
     made = run(["ip", "netns", "add", name])
     if made.returncode != 0:
         unavailable(f"cannot make a network namespace: {made.stdout}")
@@ -44,11 +47,16 @@ def network_namespace(purpose):
         check("ip", "-n", name, "link", "set", "lo", "up")
         yield name
     finally:
-        # A launcher's daemon outlives a cut link.
-        for pid in run(["ip", "netns", "pids", name]).stdout.split():
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(int(pid), signal.SIGKILL)
+        kill_all_in(name)  # A launcher's daemon outlives a cut link.
         check("ip", "netns", "delete", name)
+
+
+def kill_all_in(namespace):
+    while pids := run(["ip", "netns", "pids", namespace]).stdout.split():
+        # Stopped first, so that none has time to report the end of another.
+        for number, pid in itertools.product((signal.SIGSTOP, signal.SIGKILL), pids):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(int(pid), number)
 
 
 def wait_for_link(namespace):

@@ -34,6 +34,8 @@ class Roster:
         self._hostnames: dict[str, str | None] = {}
         # How long the hosts that answer wait for the rest, before a start.
         self._patience = min(host_timeout, 60)
+        # Those that are not waited for, since they have just failed to answer.
+        self._away: set[str] = set()
         self._said: dict[str, object] = {}
 
     def gather(self, lacking: bool) -> dict[str, int]:
@@ -48,7 +50,7 @@ class Roster:
                 self._probes.ask(listed := self._listed())
                 ready, waited = self._ready(), time.monotonic() - began
                 absent = [name for name in listed if name not in ready]
-                if len(self._probes.answers) == len(listed) or waited > self._patience:
+                if self._away.union(self._probes.answers) >= {*listed} or waited > self._patience:
                     if len(ready) < self._fewest:
                         need = f"{len(ready)} of the {self._fewest} hosts needed answer"
                     elif others and others.isdisjoint(ready):
@@ -64,7 +66,7 @@ class Roster:
         finally:
             self.rest()
 
-    def watch(self, beating: Container[str]) -> tuple[list[str], bool]:
+    def watch(self, beating: Container[str], silent: Container[str]) -> tuple[list[str], bool]:
         """The job's hosts that are lost, and whether others could add to it. Call it often.
 
         A host is asked only while no keeper beats there, as before its ranks have started.
@@ -78,11 +80,13 @@ class Roster:
             for name, answer in self._probes.answers.items()
             if name in unheard and not answer.hostname and answer.seconds >= self._host_timeout
         ]
+        lost += [name for name in self._placement if self._hostnames[name] in silent]
         joining = [name for name in self._ready() if name in outside]
+        self._away = self._away.union(lost).difference(joining)
         if grows := self._would_grow(joining):
             news = f"{', '.join(joining)} can join" if joining else "the hosts have more slots"
             self._once("joining", joining, f"{news}; the job restarts at its next checkpoint")
-        return lost, grows
+        return sorted(set(lost)), grows
 
     def rest(self) -> None:
         """Ends the probes that are under way."""
@@ -102,6 +106,7 @@ class Roster:
         answers, first = self._probes.answers, not self._placement
         self._placement = self._place(ready)
         self._hostnames = {name: answers[name].hostname for name in ready}
+        self._away = set(absent)
         slowest = max(answers[name].seconds for name in ready)
         self._patience = max(min(_LEAST_PATIENCE_SECONDS, self._host_timeout), 4 * slowest)
         if absent or not first:

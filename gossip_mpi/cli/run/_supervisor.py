@@ -79,9 +79,10 @@ def supervise(
     before = {number: signal.signal(number, handler) for number, handler in handlers.items()}
 
     def lost_hosts() -> list[str]:
-        lost, grows = roster.watch(listener.beating()) if roster else ([], False)
+        silent = listener.silent.copy()
+        lost, grows = roster.watch(listener.beating(), silent) if roster else ([], False)
         listener.wants_restart = grows and not (interrupts or forwarded)
-        return lost or sorted(listener.silent.copy())
+        return lost or sorted(silent)
 
     with listener.listening():
         while job.poll() is None and fate.ABORTING not in listener.heard:
