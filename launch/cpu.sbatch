@@ -1,13 +1,14 @@
 #!/bin/bash
-# Trains on a CPU partition. Near its time limit, or when preempted, the job saves a checkpoint
-# and requeues itself. Options on the command line override those below.
+# Trains on a CPU partition, with --mincpus on each node shared out among ranks of --cpus-per-task.
+# Near its time limit, or when preempted, the job saves a checkpoint and requeues itself. With
+# --nodes=MIN-MAX it goes on without a lost node. Options on the command line override those below.
 #
 #   sbatch launch/cpu.sbatch
 #   sbatch --partition=NAME --nodes=8 launch/cpu.sbatch my_script.py --checkpoint DIRECTORY
 #
 #SBATCH --job-name=gossip-mpi
 #SBATCH --nodes=2
-#SBATCH --ntasks-per-node=2
+#SBATCH --mincpus=4
 #SBATCH --cpus-per-task=2
 #SBATCH --time=01:00:00
 #SBATCH --signal=USR1@120
@@ -31,19 +32,44 @@ case $library in
   *) plugin=pmi2 ;;
 esac
 
+job() { squeue --noheader --job="$SLURM_JOB_ID" --Format="$1:" || true; }
 export OMP_NUM_THREADS=${SLURM_CPUS_PER_TASK:-1}
+# Not --ntasks-per-node, with which a requeued job insists on as many nodes as it last had.
+ranks=${SLURM_NTASKS_PER_NODE:-${SLURM_GPUS_ON_NODE:-$(($(job MinCpus) / OMP_NUM_THREADS))}}
 output=$(mktemp)
-trap 'rm -f "$output"' EXIT
+trap 'rm -f "$output"; jobs -pr | xargs -r kill' EXIT
+
+# A job that has lost nodes stops once another falls idle, unless other jobs are waiting for it.
+idle() { sinfo --noheader --Node --partition="$SLURM_JOB_PARTITION" --states=idle --format=%N; }
+take_nodes_back() {
+  local unsuitable # or Slurm would have given them to this job
+  unsuitable=$(idle)
+  until sleep 30 && grep -qvxF -e "$unsuitable" -e '' <<<"$(idle)" &&
+    [ -z "$(squeue --noheader --partition="$SLURM_JOB_PARTITION" --states=pending)" ]; do :; done
+  echo "Stopping, to start again on more nodes" | tee -a "$output"
+  scancel --signal=USR1 "$SLURM_JOB_ID"
+}
+comment=$(job Comment)
+if [[ ! $comment =~ most-nodes=([0-9]+)$ ]] || ((BASH_REMATCH[1] < SLURM_JOB_NUM_NODES)); then
+  scontrol update job="$SLURM_JOB_ID" Comment="${comment#(null)} most-nodes=$SLURM_JOB_NUM_NODES" || true
+elif ((BASH_REMATCH[1] > SLURM_JOB_NUM_NODES)); then
+  take_nodes_back &
+fi
 
 # tee outlasts a SIGTERM, so that what the ranks print while they save still reaches the log.
 status=0
-srun --mpi="${SLURM_MPI_TYPE:-$plugin}" --cpus-per-task="$OMP_NUM_THREADS" --kill-on-bad-exit \
-  python3 "$@" | (trap '' TERM && tee "$output") || status=$?
+srun --mpi="${SLURM_MPI_TYPE:-$plugin}" --ntasks-per-node="$ranks" --kill-on-bad-exit \
+  --cpus-per-task="$OMP_NUM_THREADS" python3 "$@" | (trap '' TERM && tee -a "$output") || status=$?
 
+# The ranks may notice a lost node minutes before Slurm does.
+lost_a_node() {
+  ! timeout --kill-after=5 60 srun --overlap --mpi=none --ntasks-per-node=1 true &&
+    [[ $(job State) == RUNNING ]]
+}
 # On SIGUSR1 (the time limit is near) or SIGTERM (preemption) the script saves and prints a line
 # that starts with "Stopped". If it is preempted while it starts up, it just dies.
-preempted_at=$(squeue --noheader --job="$SLURM_JOB_ID" --Format=PreemptTime || true)
-if grep -q '^Stopped' "$output" || [[ $status != 0 && $preempted_at == [0-9]* ]]; then
+if grep -qE '^Stopp(ed|ing, to start)' "$output" ||
+  { [[ $status != 0 ]] && { [[ $(job PreemptTime) == [0-9]* ]] || lost_a_node; }; }; then
   scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"

@@ -1,6 +1,8 @@
 """A private Slurm cluster of two nodes, inside one network namespace."""
 
 import contextlib
+import os
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -8,6 +10,7 @@ from pathlib import Path
 from tests.launch.testbed import (
     as_host,
     check,
+    kill_all_in,
     network_namespace,
     require,
     wait_for_link,
@@ -31,6 +34,8 @@ TaskPlugin=task/none
 SelectType=select/cons_tres
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 SlurmdParameters=config_overrides
+SlurmdTimeout={node_timeout}
+ReturnToService=2
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 GresTypes=gpu
@@ -46,8 +51,32 @@ _GPUS = "Name=gpu File=/dev/null,/dev/zero,/dev/full,/dev/random Flags=nvidia_gp
 
 
 class Cluster:
-    def __init__(self, namespace, directory):
-        self.namespace, self.directory = namespace, directory
+    def __init__(self, namespace, directory, stack):
+        self.namespace, self.directory, self._stack = namespace, directory, stack
+        self.log = directory / "daemons.log"
+
+    def start(self, host, *command):
+        with self.log.open("a") as log:
+            words = self.on(host, *command)
+            daemon = subprocess.Popen(words, cwd=self.directory, stdout=log, stderr=log)
+        self._stack.callback(daemon.wait, 30)
+        self._stack.callback(daemon.terminate)
+
+    def boot(self, node):
+        shutil.rmtree(spool := self.directory / f"spool-{node}", ignore_errors=True)
+        spool.mkdir()
+        self.start(node, "slurmd", "-D", "-N", node)
+
+    def kill(self, node):
+        """All of a node's processes are those that have its host name."""
+        daemon = (self.directory / f"slurmd-{node}.pid").read_text().strip()
+        name = os.readlink(f"/proc/{daemon}/ns/uts")
+
+        def is_there(pid):
+            with contextlib.suppress(OSError):
+                return os.readlink(f"/proc/{pid}/ns/uts") == name
+
+        kill_all_in(self.namespace, is_there)
 
     def on(self, host, *command):
         enter = as_host(self.namespace, host, self.directory / "hosts")
@@ -66,7 +95,7 @@ class Cluster:
 
 
 @contextlib.contextmanager
-def two_nodes():
+def two_nodes(node_timeout=30):
     require("ip", "unshare", "munged", "mungekey", "slurmctld", "slurmd", "sbatch")
     with contextlib.ExitStack() as stack:
         # Open MPI will not join two nodes over loopback.
@@ -80,19 +109,14 @@ def two_nodes():
         # Not pytest's directory: the paths of sockets must be short.
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         (directory / "hosts").write_text(f"127.0.0.1 localhost\n{_ADDRESS} login n1 n2\n")
-        (directory / "slurm.conf").write_text(_CONFIGURATION.format(directory=directory))
+        (directory / "slurm.conf").write_text(
+            _CONFIGURATION.format(directory=directory, node_timeout=node_timeout)
+        )
         (directory / "gres.conf").write_text(_GPUS)
         # No cgroup is used, but slurmd would look for them, and `ip netns exec` hides them.
         (directory / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
-        cluster = Cluster(namespace, directory)
-        log = directory / "daemons.log"
-        output = stack.enter_context(log.open("a"))
-
-        def start(host, *command):
-            words = cluster.on(host, *command)
-            daemon = subprocess.Popen(words, cwd=directory, stdout=output, stderr=output)
-            stack.callback(daemon.wait, 30)
-            stack.callback(daemon.terminate)
+        cluster = Cluster(namespace, directory, stack)
+        start, log = cluster.start, cluster.log
 
         check("mungekey", "--create", f"--keyfile={directory}/munge.key")
         files = [f"--{kind}-file={directory}/munge.{kind}" for kind in ("key", "pid", "seed")]
@@ -100,8 +124,7 @@ def two_nodes():
         wait_until((directory / "munge.socket").exists, 20, log.read_text)
         start("login", "slurmctld", "-D")
         for node in ("n1", "n2"):
-            (directory / f"spool-{node}").mkdir()
-            start(node, "slurmd", "-D", "-N", node)
+            cluster.boot(node)
 
         idle = ["sinfo", "-h", "--partition=main", "--states=idle", "--format=%D"]
         wait_until(lambda: cluster.run(*idle).stdout.strip() == "2", 30, log.read_text)

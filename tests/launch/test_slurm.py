@@ -1,5 +1,7 @@
 """The shipped sbatch scripts, and gm.init()'s view of srun, on a real Slurm of two nodes."""
 
+import contextlib
+import json
 import re
 import sys
 import time
@@ -11,11 +13,11 @@ from tests.launch.cluster import two_nodes
 from tests.launch.testbed import accuracy, digest, unavailable, wait_until
 from tests.launching import ROOT
 
-UNFINISHED = ("PENDING", "RUNNING", "STOPPED", "COMPLETING")
+UNFINISHED = ("PENDING", "RUNNING", "SIGNALING", "STOPPED", "COMPLETING")
 REPORT = """
 import os, gossip_mpi as gm
 gm.init()
-os.write(1, f"<{gm.size()} {gm.local_size()} {os.getenv('CUDA_VISIBLE_DEVICES')}>\\n".encode())
+os.write(1, f"<{gm.size()} {gm.local_size()}>\\n".encode())
 """
 
 
@@ -70,10 +72,11 @@ def preempt(slurm):
     slurm.ask("sbatch", "-p", "urgent", "-N2", "--exclusive", "-o", "/dev/null", "--wrap=true")
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_a_signaled_and_then_preempted_job_ends_with_the_same_bits(slurm, tmp_path):
     def train(name):
-        options = ["--partition=graceful", "--cpus-per-task=1", "launch/cpu.sbatch"]
+        options = ["--partition=graceful", "--cpus-per-task=1", "--mincpus=2", "launch/cpu.sbatch"]
         script = ["examples/train.py", "--epochs", "12", "--checkpoint", tmp_path / name]
         return Job(slurm, tmp_path / f"{name}.log", *options, *script)
 
@@ -100,6 +103,77 @@ def test_a_signaled_and_then_preempted_job_ends_with_the_same_bits(slurm, tmp_pa
     assert digest(output) == digest(expected)
 
 
+# Quick to start. It ends once a file is there, with the status in it.
+STAND_IN = """
+import os, pathlib, signal, sys, time
+signal.signal(signal.SIGUSR1, lambda *_: (print("Stopped", flush=True), sys.exit()))
+print(f"<start {os.getenv('SLURM_RESTART_COUNT', 0)} on {os.environ['SLURM_NTASKS']}>", flush=True)
+while not pathlib.Path(sys.argv[1]).exists():
+    time.sleep(0.1)
+sys.exit(int(pathlib.Path(sys.argv[1]).read_text() or 0))
+"""
+
+
+def test_a_signaled_job_is_requeued_on_the_nodes_that_are_left(slurm, tmp_path):
+    end = tmp_path / "end"
+    job = Job(slurm, tmp_path / "log", "--nodes=1-2", "launch/cpu.sbatch", "-c", STAND_IN, end)
+    wait_until(lambda: job.log.read_text().count("<start 0 on 4>") == 4, 120, job.describe)
+    slurm.ask("scontrol", "update", "node=n2", "state=drain", "reason=test")
+    try:
+        slurm.ask("scancel", "--signal=USR1", job.number)  # what Slurm sends near the time limit
+        job.wait_for("PENDING", restarts=1)
+        end.touch()
+        job.release()
+        assert job.wait_for("COMPLETED", restarts=1).count("<start 1 on 2>") == 2
+    finally:
+        slurm.ask("scontrol", "update", "node=n2", "state=resume")
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("victim", ["n1", "n2"], ids=["the script's node", "another node"])
+def test_a_job_outlives_a_node_and_takes_it_back(slurm, tmp_path, victim):
+    script = ["examples/train.py", "--epochs", "100000", "--checkpoint", tmp_path / "run"]
+    options = ["--nodes=1-2", "--mincpus=1", "--cpus-per-task=1"]
+    job = Job(slurm, tmp_path / "log", *options, "launch/cpu.sbatch", *script)
+
+    def saved_on(size):
+        def check():
+            whole = sorted(tmp_path.glob("run/*/manifest.json"))[-1:]
+            with contextlib.suppress(FileNotFoundError):
+                return whole and json.loads(whole[0].read_text())["size"] == size
+
+        wait_until(check, 200, job.describe)
+
+    saved_on(2)
+    slurm.kill(victim)
+    job.wait_for("PENDING", restarts=1)
+    job.release()
+    saved_on(1)
+    slurm.boot(victim)
+    job.wait_for("PENDING", restarts=2)
+    job.release()
+    saved_on(2)
+    slurm.ask("scancel", job.number)
+    output = job.log.read_text()
+    resumed = re.findall(r"Resumed .* after step (\d+)", output)
+    assert len(resumed) == 2 and int(resumed[0]) > 0, output
+    assert resumed[1] == re.findall(r"^Stopped after step (\d+)", output, re.M)[-1]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_ranks_that_fail_before_slurm_misses_the_node_are_requeued(tmp_path):
+    with two_nodes(node_timeout=300) as slurm:
+        end = tmp_path / "end"
+        job = Job(slurm, tmp_path / "log", "--nodes=1-2", "launch/cpu.sbatch", "-c", STAND_IN, end)
+        wait_until(lambda: job.log.read_text().count("<start 0 on 4>") == 4, 120, job.describe)
+        slurm.kill("n2")
+        end.write_text("1")
+        wait_until(lambda: slurm.job(job.number, "RestartCnt") == "1", 250, job.describe)
+        slurm.ask("scontrol", "update", "node=n2", "state=down", "reason=test")
+
+
 def test_a_job_that_is_preempted_before_it_handles_signals_is_requeued(slurm, tmp_path):
     starting = "import time; print('importing', flush=True); time.sleep(60)"
     job = Job(slurm, tmp_path / "log", "-p", "graceful", "launch/cpu.sbatch", "-c", starting)
@@ -109,15 +183,22 @@ def test_a_job_that_is_preempted_before_it_handles_signals_is_requeued(slurm, tm
     slurm.ask("scancel", job.number)
 
 
+def test_the_cpu_script_connects_its_ranks(slurm, tmp_path):
+    job = Job(slurm, tmp_path / "log", "launch/cpu.sbatch", "-c", REPORT)
+    assert re.findall(r"<(.*)>", job.wait_for("COMPLETED", restarts=0)) == ["4 2"] * 4
+
+
 def test_a_job_that_fails_is_not_requeued(slurm, tmp_path):
     job = Job(slurm, tmp_path / "log", "launch/cpu.sbatch", "-c", "raise SystemExit(3)")
     job.wait_for("FAILED", restarts=0)
 
 
 def test_the_gpu_script_starts_a_rank_for_each_gpu(slurm, tmp_path):
-    job = Job(slurm, tmp_path / "log", "launch/gpu.sbatch", "-c", REPORT)
+    names = "SLURM_NTASKS", "CUDA_VISIBLE_DEVICES", "GOSSIP_MPI_REQUIRE_GPU", "OMP_NUM_THREADS"
+    report = f"import os; os.write(1, ('<%s>\\n' % ' '.join(map(os.getenv, {names}))).encode())"
+    job = Job(slurm, tmp_path / "log", "launch/gpu.sbatch", "-c", report)
     output = job.wait_for("COMPLETED", restarts=0)
-    assert re.findall(r"<(.*)>", output) == ["8 4 0,1,2,3"] * 8
+    assert re.findall(r"<(.*)>", output) == ["8 0,1,2,3 1 4"] * 8
 
 
 def test_the_two_scripts_differ_only_in_what_they_ask_for():

@@ -51,8 +51,8 @@ def network_namespace(purpose):
         check("ip", "netns", "delete", name)
 
 
-def kill_all_in(namespace):
-    while pids := run(["ip", "netns", "pids", namespace]).stdout.split():
+def kill_all_in(namespace, only=None):
+    while pids := [*filter(only, run(["ip", "netns", "pids", namespace]).stdout.split())]:
         # Stopped first, so that none has time to report the end of another.
         for number, pid in itertools.product((signal.SIGSTOP, signal.SIGKILL), pids):
             with contextlib.suppress(ProcessLookupError):
