@@ -38,13 +38,16 @@ def main(program: list[str]) -> int:
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
+    path = os.path.join(os.path.dirname(__file__), "..", "..", "_job", "fate.py")
+    fate = SimpleNamespace(**runpy.run_path(path))
+    watched = bool(fate.directions().get("host timeout"))
+    # Before the rank, so that it never runs unwatched unless the command is slow to answer.
+    pulse = _open_pulse(fate, 2) if watched else None
     rank = subprocess.Popen(
         program, close_fds=False, preexec_fn=lambda: end_with_parent(signal.SIGKILL)
     )
-    path = os.path.join(os.path.dirname(__file__), "..", "..", "_job", "fate.py")
-    fate = SimpleNamespace(**runpy.run_path(path))
-    if seconds := fate.directions().get("host timeout"):
-        threading.Thread(target=_beat, args=(fate, seconds, rank), daemon=True).start()
+    if watched:
+        threading.Thread(target=_beat, args=(fate, pulse, rank), daemon=True).start()
 
     status = rank.wait()
     if not status and os.environ.get("GOSSIP_MPI_SURVIVE") == "1":
@@ -63,22 +66,35 @@ def main(program: list[str]) -> int:
     return status
 
 
-def _beat(fate: SimpleNamespace, seconds: float, rank: subprocess.Popen[bytes]) -> None:
-    """Ends the rank once the command has hung up or is out of reach, to free this host."""
-    connection, _ = fate.connect(fate.PULSE, fate.PATIENCE_SECONDS)
-    if not connection:
-        return  # Behind a firewall the job runs unwatched.
+def _open_pulse(fate: SimpleNamespace, patience: float) -> socket.socket | None:
+    connection, _ = fate.connect(fate.PULSE, patience)
     with contextlib.suppress(OSError):
-        if sys.platform == "linux":
+        if connection:
+            connection.sendall(socket.gethostname().encode() + b"\n")
+        if connection and sys.platform == "linux":
             # It is the other host's kernel that acknowledges, so the command may be suspended.
-            milliseconds = int(min(1000 * (seconds + _LATER_SECONDS), 2**31 - 1))
+            seconds = fate.directions()["host timeout"] + _LATER_SECONDS
+            milliseconds = int(min(1000 * seconds, 2**31 - 1))
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
             # A beat that a full link has dropped is sent again without ever longer pauses.
             connection.setsockopt(socket.IPPROTO_TCP, _TCP_THIN_LINEAR_TIMEOUTS, 1)
+    return connection
+
+
+def _beat(
+    fate: SimpleNamespace, pulse: socket.socket | None, rank: subprocess.Popen[bytes]
+) -> None:
+    """Ends the rank once the command has hung up or is out of reach, to free this host."""
+    if not (pulse := pulse or _open_pulse(fate, fate.PATIENCE_SECONDS)):
+        command = "{host}, port {port}".format_map(fate.directions())
+        sys.stderr.write(
+            f"gossip-mpi run: {socket.gethostname()} cannot reach {command}, so its loss may go "
+            "unnoticed. Let it through the firewall.\n"
+        )
+        return
     with contextlib.suppress(OSError):
-        connection.sendall(socket.gethostname().encode() + b"\n")
-        while not select.select([connection], [], [], fate.BEAT_SECONDS)[0]:
-            connection.sendall(b".")
+        while not select.select([pulse], [], [], fate.BEAT_SECONDS)[0]:
+            pulse.sendall(b".")
     if os.getpgrp() == os.getpid():
         os.killpg(0, signal.SIGKILL)
     rank.kill()
