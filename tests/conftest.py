@@ -11,6 +11,9 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require-ranks", action="store_true", help="fail unless multi-rank tests ran and passed"
     )
+    parser.addoption(
+        "--unless-ranks", type=int, help="leave out `mpi` tests that run on so many ranks too"
+    )
 
 
 def on_ranks(config):
@@ -29,8 +32,9 @@ def pytest_collection_modifyitems(config, items):
     def wanted(item):
         if not item.get_closest_marker("mpi"):
             return size is None
-        sizes = item.get_closest_marker("ranks")
-        return size in (sizes.args if sizes else SIZES)
+        marker = item.get_closest_marker("ranks")
+        sizes = marker.args if marker else SIZES
+        return size in sizes and config.getoption("--unless-ranks") not in sizes
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
     items[:] = filter(wanted, items)

@@ -85,3 +85,16 @@ def test_a_count_after_a_comma_is_not_taken_for_a_host():
 def test_the_sample_hostfile_is_valid():
     placement = _hosts.from_file(ROOT / "launch" / "hostfile").place(None)
     assert placement == {"node1.example": 4, "node2.example": 4}
+
+
+@pytest.mark.parametrize(
+    ("listed", "most", "answering", "placement"),
+    [
+        ("a:2,b:3,c:1", None, "ca", {"c": 1, "a": 2}),
+        ("a:2,b:2,spare:2", 4, ["b", "spare"], {"b": 2, "spare": 2}),
+        ("a,b,c", 6, "ac", {"a": 2, "c": 2}),
+        ("a,b,spare", 2, ["a", "spare"], {"a": 1, "spare": 1}),
+    ],
+)
+def test_no_host_gets_more_ranks_because_another_is_gone(listed, most, answering, placement):
+    assert _hosts.from_option(listed).place_among(answering, most) == placement

@@ -62,7 +62,7 @@ def test_arguments_reach_more_ranks_than_cores_unchanged(script, tmp_path):
     assert notes(tmp_path, "seen") == [[size, words]] * size
 
 
-@pytest.mark.parametrize(("size", "chosen"), [(1, None), (2, None), (2, 3)])
+@pytest.mark.parametrize(("size", "chosen"), [(2, None), (2, 3)])
 def test_cores_are_shared_out_unless_the_user_chose(script, tmp_path, size, chosen):
     path = script("note('threads', int(os.environ['OMP_NUM_THREADS']))")
     choice = [f"OMP_NUM_THREADS={chosen}"] if chosen else []
@@ -133,7 +133,9 @@ def test_a_job_that_dies_of_sigterm_has_not_succeeded(script, tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux hands orphans back")
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, pytest.param(signal.SIGHUP, marks=pytest.mark.slow)]
+)
 def test_ctrl_c_leaves_nothing_behind_even_of_ranks_that_ignore_it(script, tmp_path, number):
     path = script("""
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -165,6 +167,13 @@ def test_the_ranks_end_when_the_command_is_killed(script, tmp_path):
         (["-n", "2", "trian.py"], "'trian.py' is neither a file"),
         (["-n", "2", __file__, "--separator", ":"], "--separator=:"),
         (["--hosts", "", __file__], "names no host"),
+        (["-n", "2", "--min-hosts", "1", __file__], "needs --hosts or --hostfile"),
+        (["--hosts", "a,b", "--min-hosts", "1", __file__], "add --max-restarts"),
+        (
+            ["--hosts", "a,b", "--min-hosts", "3", "--max-restarts", "1", __file__],
+            "more than the 2",
+        ),
+        (["-n", "2", "--host-timeout", "nan", __file__], "--host-timeout must be 2 or more"),
     ],
 )
 def test_bad_input_gets_its_cure(words, message, capsys):

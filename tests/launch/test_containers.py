@@ -43,20 +43,24 @@ def engine():
 
 
 @pytest.fixture(scope="module")
-def built_and_tested(engine):
-    # One size only: the others take minutes, and show nothing more about the image.
-    return run(["docker/test", "-k", "[2]"], timeout=1400, ENGINE=engine, IMAGE=IMAGE)
-
-
-@pytest.fixture
-def in_container(engine, built_and_tested):
-    assert run([engine, "image", "inspect", IMAGE]).returncode == 0, built_and_tested.stdout
+def in_container(engine):
+    built = run(["docker/test", "--version"], timeout=1400, ENGINE=engine, IMAGE=IMAGE)
+    assert built.returncode == 0, built.stdout
     return [engine, "run", "--rm", "--init", "--network=none"]
 
 
-def test_the_multi_rank_tests_pass_in_the_image(built_and_tested):
-    assert built_and_tested.returncode == 0, built_and_tested.stdout
-    assert "1 passed" in built_and_tested.stdout
+def test_the_tests_for_two_ranks_pass_in_the_image(in_container):
+    # The others take minutes, and show nothing more about the image.
+    tests = ["-m", "pytest", "-x", "-q", "--only-mpi", "--unless-ranks=3", "-m", "not slow"]
+    command = ["gossip-mpi", "run", "-n", "2", "python", "-m", "mpi4py", *tests]
+    job = run([*in_container, "--shm-size=2g", IMAGE, *command], timeout=900)
+    assert job.returncode == 0 and job.stdout.count(" passed") == 2, job.stdout
+
+
+@pytest.mark.slow
+def test_the_shipped_script_runs_the_multi_rank_tests(engine, in_container):
+    job = run(["docker/test", "-k", "[2]"], timeout=1400, ENGINE=engine, IMAGE=IMAGE)
+    assert job.returncode == 0 and "1 passed" in job.stdout, job.stdout
 
 
 def test_the_image_runs_as_an_ordinary_user(in_container):

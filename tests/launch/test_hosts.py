@@ -64,6 +64,13 @@ def test_survivors_on_another_host_report_their_end(on_alpha):
     assert job.returncode == 0 and "finished, 2 of 2" in job.stdout, job.stdout
 
 
+def test_settings_reach_other_hosts(on_alpha):
+    names = "GOSSIP_MPI_STAGING", "BLUEFOG_TIMELINE", "CUDA_VISIBLE_DEVICES", "NCCL_DEBUG"
+    command = [*on_alpha, *RUN, "--hosts", "beta", "printenv", *names]
+    job = run(command, **{name: name.lower() for name in names})
+    assert job.stdout.split()[-4:] == [name.lower() for name in names]
+
+
 def test_an_unknown_host_fails_at_once_by_name(on_alpha):
     job = run([*on_alpha, *RUN, "--hosts", "alpha,delta", "true"], timeout=30)
     assert job.returncode != 0
@@ -83,6 +90,7 @@ def test_ctrl_c_ends_the_ranks_of_another_host(on_alpha, tmp_path):
     wait_until(lambda: not any(is_running(int(file.read_text())) for file in files), 10)
 
 
+@pytest.mark.slow
 def test_a_cut_link_ends_the_job_by_name(on_alpha, tmp_path):
     source = """
 import os, subprocess, sys, torch, gossip_mpi as gm
@@ -95,7 +103,8 @@ for step in range(99):
     opt.step()
 """
     (script := tmp_path / "job.py").write_text(source)
-    command = [*on_alpha, *RUN, "--hosts", "alpha,beta", "--timeout", "10", script]
+    timeouts = ["--timeout", "10", "--host-timeout", "80"]
+    command = [*on_alpha, *RUN, "--hosts", "alpha,beta", *timeouts, script]
     try:
         job = run(command, timeout=90)
         pids = [int(tmp_path.joinpath(f"job.py.{rank}").read_text()) for rank in range(2)]

@@ -38,9 +38,13 @@ def test_asking_for_it_where_it_cannot_work_fails_at_the_start(tmp_path):
 
 @needs_ulfm
 @pytest.mark.timeout(400)
-def test_seeded_faults_on_eight_ranks():
+@pytest.mark.parametrize(
+    ("ranks", "seeds"), [(4, [0]), pytest.param(8, [0, 11, 16], marks=pytest.mark.slow)]
+)
+def test_seeded_faults(ranks, seeds):
     # These share an optimizer, and so a run without a fault.
-    command = [sys.executable, "benchmarks/faults.py", "--seeds", "0", "11", "16"]
+    options = map(str, ["--ranks", ranks, "--seeds", *seeds])
+    command = [sys.executable, "benchmarks/faults.py", *options]
     job = run(command, timeout=390)
     assert job.returncode == 0, job.stdout
 
@@ -139,6 +143,7 @@ def test_below_the_floor_the_job_saves_and_ends(tmp_path):
 
 
 @needs_ulfm
+@pytest.mark.slow
 def test_under_plain_mpiexec_with_a_death_at_the_very_end(tmp_path):
     script = tmp_path / "job.py"
     script.write_text(f"{PRELUDE}gm.barrier(); die_if(me == 0)")
@@ -160,6 +165,7 @@ def without_torch(size, source, *flags):
 
 
 @needs_ulfm
+@pytest.mark.slow
 def test_one_rank_frozen_and_one_killed_at_the_end():
     source = "time.sleep(me / 2); me and os.kill(os.getpid(), [0, 19, 9][me])"
     job = without_torch(3, source, "--timeout", "3")
