@@ -64,15 +64,11 @@ status=0
 srun --mpi="${SLURM_MPI_TYPE:-$plugin}" --ntasks-per-node="$ranks" --kill-on-bad-exit \
   --cpus-per-task="$OMP_NUM_THREADS" python3 "$@" | (trap '' TERM && tee -a "$output") || status=$?
 
-# The ranks may notice a lost node minutes before Slurm does.
-lost_a_node() {
-  ! timeout --kill-after=5 60 srun --overlap --mpi=none --ntasks-per-node=1 true &&
-    [[ $(job State) == RUNNING ]]
-}
 # On SIGUSR1 (the time limit is near) or SIGTERM (preemption) the script saves and prints a line
 # that starts with "Stopped". If it is preempted while it starts up, it just dies.
-if grep -qE '^Stopp(ed|ing, to start)' "$output" ||
-  { [[ $status != 0 ]] && { [[ $(job PreemptTime) == [0-9]* ]] || lost_a_node; }; }; then
+# Slurm itself requeues a job that loses a node; until it notices, srun waits.
+preempted_at=$(job PreemptTime)
+if grep -qE '^Stopp(ed|ing, to start)' "$output" || [[ $status != 0 && $preempted_at == [0-9]* ]]; then
   scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"

@@ -20,11 +20,11 @@ VARIABLE = "GOSSIP_MPI_SUPERVISOR"
 FINISHED, EXITED = b"F", b"E"
 # mpiexec may never end after an abort, if a host is cut off.
 ABORTING = b"A"
-# A checkpoint has been saved. The answer is RESTART if hosts are waiting to join the job.
+# With a checkpoint's directory and number. The answer is RESTART if hosts wait to join the job.
 SAVED, RESTART = b"S", b"R"
 # A part of the checkpoint is on none of the job's hosts.
 LACKING = b"L"
-# The connection stays open, for the host's name on a line and then a byte at each beat.
+# With the host's name. The connection stays open, for a byte at each beat.
 PULSE = b"P"
 BEAT_SECONDS = 0.5
 # How long a report may take that no hurry depends on.
@@ -36,15 +36,15 @@ def directions() -> dict[str, Any]:
     return json.loads(os.environ.get(VARIABLE, "{}"))
 
 
-def tell(report: bytes, seconds: float = PATIENCE_SECONDS) -> bytes:
+def tell(report: bytes, seconds: float = PATIENCE_SECONDS, detail: Any = None) -> bytes:
     """Returns the command's answer, or nothing if there has been none for so long."""
-    connection, answer = connect(report, seconds)
+    connection, answer = connect(report, seconds, detail)
     if connection:
         connection.close()
     return answer
 
 
-def connect(report: bytes, seconds: float) -> tuple[socket.socket | None, bytes]:
+def connect(report: bytes, seconds: float, detail: Any) -> tuple[socket.socket | None, bytes]:
     """As `tell`, and gives the connection too."""
     if not (to := directions()):
         return None, b""
@@ -60,7 +60,9 @@ def connect(report: bytes, seconds: float) -> tuple[socket.socket | None, bytes]
             connection = trying.unregister(ready[0][0].fileobj).data
             with contextlib.suppress(OSError):
                 connection.settimeout(seconds)
-                connection.sendall(to["word"].encode() + report)
+                connection.sendall(
+                    to["word"].encode() + report + json.dumps(detail).encode() + b"\n"
+                )
                 if (answer := connection.recv(1)) in (report, RESTART):
                     return connection.dup(), answer
     return None, b""

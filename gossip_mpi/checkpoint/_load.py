@@ -37,9 +37,9 @@ def load(
         missing_ok: Return None, instead of raising FileNotFoundError, if there is no checkpoint.
     """
     root = together(_WHAT, lambda: _state.check_arguments(directory, state), ValueError)
-    _restart.resumes_from.add(root.resolve())
     found = _layout.survey(root, _WHAT)
     newest = max(found.finished + found.damaged, default=None)
+    _restart.before_load(_WHAT, root, newest)
     checkpoint = _choose(root, newest)
     if checkpoint is None:
         if missing_ok:

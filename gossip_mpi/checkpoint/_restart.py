@@ -1,4 +1,4 @@
-"""Whether the job ends after a save, for `gossip-mpi run` to start it again on more hosts."""
+"""What checkpoints do for `gossip-mpi run --min-hosts`, which restarts a job on other hosts."""
 
 from __future__ import annotations
 
@@ -6,20 +6,41 @@ import threading
 from pathlib import Path
 
 from gossip_mpi._job import fate, runtime
-from gossip_mpi.checkpoint._together import decided
+from gossip_mpi.checkpoint import _layout
+from gossip_mpi.checkpoint._together import decided, together
+from gossip_mpi.errors import GossipError
 
 # Where the program has looked for its newest checkpoint. A save elsewhere it would not resume from.
-resumes_from: set[Path] = set()
+_resumes_from: set[Path] = set()
 
 
-def is_due(what: str, directory: Path) -> bool:
-    """Every rank calls this."""
-    if not fate.directions().get("takes hosts"):
+def before_load(what: str, directory: Path, newest: int | None) -> None:
+    """Every rank calls this. It raises if an earlier start has saved what these hosts lack."""
+    if (saved := fate.directions().get("saved")) is None:
+        return
+
+    def check() -> None:
+        _resumes_from.add(path := directory.resolve())
+        if runtime.rank() == 0 and (number := saved.get(str(path), 0)) > (newest or 0):
+            fate.tell(fate.LACKING)
+            raise GossipError(
+                f"none of these hosts has {_layout.folder(directory, number)}. Bring back one "
+                "that has it, or run the command again to resume from what is left."
+            )
+
+    together(what, check)
+
+
+def is_due(what: str, directory: Path, number: int) -> bool:
+    """Every rank calls this after a save. Whether to end, so that more hosts can join."""
+    if fate.directions().get("saved") is None:
         return False
 
     def ask() -> bool:
+        if runtime.rank() > 0 or (path := directory.resolve()) not in _resumes_from:
+            return False
+        # In another thread SystemExit would not end the program.
         can_exit = threading.current_thread() is threading.main_thread()
-        asks = runtime.rank() == 0 and can_exit and directory.resolve() in resumes_from
-        return asks and fate.tell(fate.SAVED) == fate.RESTART
+        return can_exit and fate.tell(fate.SAVED, detail={str(path): number}) == fate.RESTART
 
     return decided(what, ask, lambda answers: [answers[0]] * len(answers))

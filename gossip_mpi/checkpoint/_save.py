@@ -114,7 +114,7 @@ def _save(
     oldest = finished[-keep] if keep and keep <= len(finished) else 0
     outdated = [old for old in finished + found.damaged if old < oldest and old != finite]
     together(_WHAT, lambda: remove(outdated + found.unfinished if copies > 1 else outdated))
-    return checkpoint, _restart.is_due(_WHAT, root)
+    return checkpoint, _restart.is_due(_WHAT, root, number)
 
 
 def _distinct(options: list[Any]) -> list[Any]:

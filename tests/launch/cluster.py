@@ -34,7 +34,7 @@ TaskPlugin=task/none
 SelectType=select/cons_tres
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 SlurmdParameters=config_overrides
-SlurmdTimeout={node_timeout}
+SlurmdTimeout=30
 ReturnToService=2
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
@@ -95,7 +95,7 @@ class Cluster:
 
 
 @contextlib.contextmanager
-def two_nodes(node_timeout=30):
+def two_nodes():
     require("ip", "unshare", "munged", "mungekey", "slurmctld", "slurmd", "sbatch")
     with contextlib.ExitStack() as stack:
         # Open MPI will not join two nodes over loopback.
@@ -109,9 +109,7 @@ def two_nodes(node_timeout=30):
         # Not pytest's directory: the paths of sockets must be short.
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         (directory / "hosts").write_text(f"127.0.0.1 localhost\n{_ADDRESS} login n1 n2\n")
-        (directory / "slurm.conf").write_text(
-            _CONFIGURATION.format(directory=directory, node_timeout=node_timeout)
-        )
+        (directory / "slurm.conf").write_text(_CONFIGURATION.format(directory=directory))
         (directory / "gres.conf").write_text(_GPUS)
         # No cgroup is used, but slurmd would look for them, and `ip netns exec` hides them.
         (directory / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")

@@ -103,14 +103,13 @@ def test_a_signaled_and_then_preempted_job_ends_with_the_same_bits(slurm, tmp_pa
     assert digest(output) == digest(expected)
 
 
-# Quick to start. It ends once a file is there, with the status in it.
+# Quick to start. It ends once a file is there.
 STAND_IN = """
 import os, pathlib, signal, sys, time
 signal.signal(signal.SIGUSR1, lambda *_: (print("Stopped", flush=True), sys.exit()))
 print(f"<start {os.getenv('SLURM_RESTART_COUNT', 0)} on {os.environ['SLURM_NTASKS']}>", flush=True)
 while not pathlib.Path(sys.argv[1]).exists():
     time.sleep(0.1)
-sys.exit(int(pathlib.Path(sys.argv[1]).read_text() or 0))
 """
 
 
@@ -159,19 +158,6 @@ def test_a_job_outlives_a_node_and_takes_it_back(slurm, tmp_path, victim):
     resumed = re.findall(r"Resumed .* after step (\d+)", output)
     assert len(resumed) == 2 and int(resumed[0]) > 0, output
     assert resumed[1] == re.findall(r"^Stopped after step (\d+)", output, re.M)[-1]
-
-
-@pytest.mark.slow
-@pytest.mark.timeout(600)
-def test_ranks_that_fail_before_slurm_misses_the_node_are_requeued(tmp_path):
-    with two_nodes(node_timeout=300) as slurm:
-        end = tmp_path / "end"
-        job = Job(slurm, tmp_path / "log", "--nodes=1-2", "launch/cpu.sbatch", "-c", STAND_IN, end)
-        wait_until(lambda: job.log.read_text().count("<start 0 on 4>") == 4, 120, job.describe)
-        slurm.kill("n2")
-        end.write_text("1")
-        wait_until(lambda: slurm.job(job.number, "RestartCnt") == "1", 250, job.describe)
-        slurm.ask("scontrol", "update", "node=n2", "state=down", "reason=test")
 
 
 def test_a_job_that_is_preempted_before_it_handles_signals_is_requeued(slurm, tmp_path):

@@ -169,6 +169,19 @@ def test_a_host_joins_from_the_hostfile_and_one_with_the_only_copy_is_awaited(
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
+def test_a_spare_that_never_saw_the_checkpoint_does_not_begin_anew(hosts, start):
+    options = "-n", "1", "--max-restarts", "2", "--min-hosts", "1", "--hosts", "beta,gamma"
+    job = start(*options, *python(COUNTING.replace("COPIES", "1")))
+    job.wait_for(r"\[1 at 3")
+    hosts.kill("beta")
+    job.wait_for(r"(?s)none of these hosts has .*waiting up to \d+ s for beta")
+    hosts.bring_back("beta")
+    first, second = job.wait_for(r"<1 from (\d+)", count=2)
+    assert int(first) == 0 and int(second) >= 2
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
 @pytest.mark.skipif(not CAN_SURVIVE, reason="needs Open MPI 5")
 @pytest.mark.parametrize("fault", ["cut", "kill"])
 def test_a_dead_process_is_survived_and_a_dead_host_restarts(hosts, start, tmp_path, fault):

@@ -67,11 +67,9 @@ def main(program: list[str]) -> int:
 
 
 def _open_pulse(fate: SimpleNamespace, patience: float) -> socket.socket | None:
-    connection, _ = fate.connect(fate.PULSE, patience)
-    with contextlib.suppress(OSError):
-        if connection:
-            connection.sendall(socket.gethostname().encode() + b"\n")
-        if connection and sys.platform == "linux":
+    connection, _ = fate.connect(fate.PULSE, patience, socket.gethostname())
+    if connection and sys.platform == "linux":
+        with contextlib.suppress(OSError):
             # It is the other host's kernel that acknowledges, so the command may be suspended.
             seconds = fate.directions()["host timeout"] + _LATER_SECONDS
             milliseconds = int(min(1000 * seconds, 2**31 - 1))

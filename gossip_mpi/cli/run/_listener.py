@@ -16,18 +16,21 @@ from gossip_mpi._job import fate
 
 
 class Listener(socketserver.ThreadingTCPServer):
-    """Serves one start of a job. A host is silent after `host_timeout` seconds without a beat."""
+    """Serves one start of a job. A host is silent after `host_timeout` seconds without a beat.
+
+    If the job's hosts may change, `saved` keeps the newest checkpoint's number in each directory.
+    """
 
     daemon_threads = True
     request_queue_size = socket.SOMAXCONN
 
-    def __init__(self, host_timeout: float | None, takes_hosts: bool) -> None:
+    def __init__(self, host_timeout: float | None, saved: dict[str, int] | None) -> None:
         super().__init__(("", 0), _Report)
         self.host_timeout, self.word = host_timeout, secrets.token_hex()
         self.heard: set[bytes] = set()
         self.pulses: dict[socket.socket, str] = {}
         self.silent: set[str] = set()
-        self.wants_restart = False
+        self.saved, self.wants_restart = saved, False
         # The value of `fate.VARIABLE`.
         self.directions = json.dumps(
             {
@@ -36,7 +39,7 @@ class Listener(socketserver.ThreadingTCPServer):
                 "addresses": _addresses(),
                 "port": self.server_address[1],
                 "host timeout": host_timeout,
-                "takes hosts": takes_hosts,
+                "saved": saved,
             }
         )
 
@@ -64,16 +67,18 @@ class _Report(socketserver.StreamRequestHandler):
 
     def handle(self) -> None:
         server = self.server
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, ValueError):
             text = self.rfile.read(len(server.word) + 1)
             if not secrets.compare_digest(text[:-1], server.word.encode()):
                 return
-            report = text[-1:]
+            report, detail = text[-1:], json.loads(self.rfile.readline())
+            if report == fate.SAVED and server.saved is not None:
+                server.saved.update(detail)
             answer = fate.RESTART if report == fate.SAVED and server.wants_restart else report
             server.heard.add(answer)
             self.wfile.write(answer)
             if report == fate.PULSE and server.host_timeout:
-                self._follow(self.rfile.readline().decode().strip(), server.host_timeout)
+                self._follow(detail, server.host_timeout)
 
     def _follow(self, host: str, seconds: float) -> None:
         self.server.pulses[self.connection] = host

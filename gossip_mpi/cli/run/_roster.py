@@ -30,6 +30,10 @@ class Roster:
         self._wait, self._host_timeout = wait, host_timeout
         self._probes = Probes(shell, host_timeout)
         self._hosts, self._read_at = read(), time.monotonic()
+        # The number of the newest checkpoint in each directory, which may leave with its hosts.
+        self.saved: dict[str, int] = {}
+        self._saved_before: dict[str, int] = {}
+        self._savers: list[str] = []
         self._placement: dict[str, int] = {}
         self._hostnames: dict[str, str | None] = {}
         # How long the hosts that answer wait for the rest, before a start.
@@ -43,7 +47,11 @@ class Roster:
 
         If the last start was `lacking` a part of its checkpoint, one of the others must be there.
         """
-        others = {name for name in self._listed() if lacking and name not in self._placement}
+        if self.saved != self._saved_before:
+            self._savers = list(self._placement)
+        # Before the first save, any host may have it from an earlier run of the command.
+        holders = self._savers or self._listed()
+        others = [name for name in holders if lacking and name not in self._placement]
         began, self._said = time.monotonic(), {}
         try:
             while True:
@@ -53,10 +61,10 @@ class Roster:
                 if self._away.union(self._probes.answers) >= {*listed} or waited > self._patience:
                     if len(ready) < self._fewest:
                         need = f"{len(ready)} of the {self._fewest} hosts needed answer"
-                    elif others and others.isdisjoint(ready):
+                    elif others and set(others).isdisjoint(ready):
                         need = "the hosts that answer lack a part of the checkpoint"
                     else:
-                        return self._settle(ready, absent)
+                        return self._settle(ready, absent, others)
                     whom = self._describe(absent) or "more hosts in the hostfile"
                     if waited > self._wait:
                         raise GossipError(f"{need}, after {waited:.0f} s of waiting for {whom}.")
@@ -96,15 +104,15 @@ class Roster:
         now, then = self._placement, self._place([*self._placement, *joining])
         return sum(then.values()) > sum(now.values()) or len(then) > len(now)
 
-    def _place(self, names: list[str]) -> dict[str, int]:
-        # Hosts that are in the job come first, since they have its checkpoints.
-        return self._hosts.place_among(
-            [name for name in self._placement if name in names] + names, self._size
-        )
+    def _place(self, names: list[str], awaited: Iterable[str] = ()) -> dict[str, int]:
+        # Hosts that have checkpoints come before spares.
+        order = [name for name in (*awaited, *self._placement) if name in names] + names
+        return self._hosts.place_among(order, self._size)
 
-    def _settle(self, ready: list[str], absent: list[str]) -> dict[str, int]:
+    def _settle(self, ready: list[str], absent: list[str], awaited: list[str]) -> dict[str, int]:
         answers, first = self._probes.answers, not self._placement
-        self._placement = self._place(ready)
+        self._placement = self._place(ready, awaited)
+        self._saved_before = dict(self.saved)
         self._hostnames = {name: answers[name].hostname for name in ready}
         self._away = set(absent)
         slowest = max(answers[name].seconds for name in ready)

@@ -44,7 +44,7 @@ def supervise(
     """
     # Whatever the job orphans becomes our child, so it can be found again.
     _keeper.prctl(_PR_SET_CHILD_SUBREAPER, 1)
-    listener = Listener(host_timeout, takes_hosts=roster is not None)
+    listener = Listener(host_timeout, roster.saved if roster else None)
     job = subprocess.Popen(
         command,
         env={**environment, fate.VARIABLE: listener.directions},
