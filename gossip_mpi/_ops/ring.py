@@ -13,9 +13,9 @@ from gossip_mpi._ops.survival import atomic
 from gossip_mpi._transport.channel import Channel
 
 _WHAT = "the measurement of the links"
-_BYTES = 1 << 14, 1 << 24
+_BYTES = 1 << 14, 1 << 22
 # A shorter trip says more about a rate limiter's burst, or TCP's slow start, than about the link.
-_SECONDS, _ROUND_TRIPS = 0.06, 4
+_SECONDS, _ROUND_TRIPS = 0.04, 2
 
 
 class Hop(NamedTuple):
@@ -29,17 +29,21 @@ def measuring_the_links() -> list[Hop]:
     """Every rank calls this, and gets the same list."""
     channel = runtime.world().open_channel(3)
     pings = np.array(allgather_objects(min(_trip(channel, 0) for _ in range(3)), _WHAT))
-    size, trips = _BYTES[0], list[np.ndarray]()
-    # Two long trips of one size, since a single one may have met a hiccup.
-    while len(trips) < 2:
-        trips.append(np.array(allgather_objects(_trip(channel, size), _WHAT)))
-        share = ((trips[-1] - pings) / (_SECONDS + _ROUND_TRIPS * pings)).max()
-        if share < 1 and size < _BYTES[1]:
-            size, trips = size * (4 if share < 0.4 else 2), []
-    seconds = np.minimum(*trips)
-    return list(
-        map(Hop, pings.tolist(), (size / np.maximum(seconds - pings, seconds / 2)).tolist())
-    )
+
+    def trips(size: int) -> np.ndarray:
+        return np.array(allgather_objects(_trip(channel, size), _WHAT)) - pings
+
+    enough, size = _SECONDS + _ROUND_TRIPS * pings, _BYTES[0]
+    while True:
+        if (share := ((half := trips(size)) / enough).max()) >= 1 or size >= _BYTES[1]:
+            # Twice, since one may meet a hiccup. So may the trip that seemed long enough.
+            whole = np.minimum(trips(2 * size), trips(2 * size))
+            if (whole > enough).any() or size >= _BYTES[1]:
+                break
+        size *= 4 if share < 0.4 else 2
+    # What the second half adds is free of the burst that a rate limiter lets through.
+    seconds = np.maximum.reduce([whole - half, whole / 2, pings / 2])
+    return list(map(Hop, pings.tolist(), (size / seconds).tolist()))
 
 
 def _trip(channel: Channel, size: int) -> float:

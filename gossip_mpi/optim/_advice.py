@@ -75,7 +75,7 @@ def choose(job: Job) -> Choice:
     inside = [hop.bandwidth for rank, hop in enumerate(job.hops) if site > 1 and rank not in ends]
     # In steps: the mean within a site, which is not compressed, and a message's handshakes.
     local = 2 * job.nbytes / min(inside, default=math.inf) / step
-    latency = 2 * round_trip / step
+    latency = 1.5 * round_trip / step
 
     least = max(1, math.ceil(local / _BUSY), math.ceil(latency))
     sizes = [(name, bits.nbytes(job.numbers + BLOCK)) for name, bits in BITS.items()]
@@ -85,7 +85,9 @@ def choose(job: Job) -> Choice:
             break
     mix_every = math.ceil(period / _MOST_FRAGMENTS)
     fragments = math.ceil(period / mix_every)
-    delay = min(mix_every * fragments, math.ceil((travel + local) / fragments + latency + 0.25))
+    # A late message costs more steps than a short wait costs time.
+    delay = max(1, math.ceil((travel + local) / fragments + latency - 0.15))
+    delay = min(delay, mix_every * fragments)
     # On a graph that is not symmetric, the lightest rank would slow the mixing of all.
     topology = "one-peer-exponential" if job.even else "base-2"
     options = {"compression": compression, "mix_every": mix_every, "fragments": fragments}

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from gossip_mpi._job import runtime
 from gossip_mpi._ops import ring
-from gossip_mpi.optim import _advice
+from gossip_mpi.optim import _advice, _rate
 from gossip_mpi.optim._advice import Choice, Job
 from gossip_mpi.optim._inner import Closure
 from gossip_mpi.optim._optimizer import GossipOptimizer
@@ -123,7 +123,9 @@ class Auto(GossipOptimizer):
         for device in {param.device for param in trained if not param.is_cpu}:
             torch.accelerator.synchronize(device)
         now = time.perf_counter()
-        self._seconds.append(0.0 if idle or self._ended is None else now - self._ended)
+        # A step that matches the rate has waited for the links.
+        apart = idle or _rate.measures(self._stepper.agent.step - 1)
+        self._seconds.append(0.0 if apart else now - (self._ended or now))
         self._ended = now
         if len(self._seconds) == TIMED_STEPS:
             with self._stepper.guarded():

@@ -17,7 +17,7 @@ from torch import Tensor, optim
 from gossip_mpi.optim._rule import Agent
 from gossip_mpi.optim._team import Team
 
-SAMPLES = 512
+SAMPLES = 128
 _LONGEST_GAP = 512
 _SHARE = "share of the mean gradient"
 
@@ -31,8 +31,8 @@ def is_adaptive(optimizer: optim.Optimizer) -> bool:
 
 
 def measures(step: int) -> bool:
-    """Steps 0, 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on."""
-    return step % min(_LONGEST_GAP, 1 << max(0, step.bit_length() - 2)) == 0
+    """Steps 0, 1, 2, 4, 8 and so on."""
+    return step % min(_LONGEST_GAP, 1 << max(0, step.bit_length() - 1)) == 0
 
 
 class RateMatcher:

@@ -21,6 +21,9 @@ def job(*times, round_trip=1e-4, **facts):
     return Job(10**6, 4 * 10**6, 0.1, [Hop(round_trip, 4e7 / time) for time in times], **facts)
 
 
+SLOW = job(25, 25, 25, round_trip=0.05)
+
+
 @pytest.mark.parametrize(
     ("measured", "call"),
     [
@@ -29,8 +32,8 @@ def job(*times, round_trip=1e-4, **facts):
         (job(0.1, 0.1, exact=False), f"{GOSSIP})"),
         (job(1, 1), f"{GOSSIP}, compression='int8')"),
         (job(5, 5), f"{GOSSIP}, compression='int4')"),
-        (job(25, 25), f"{GOSSIP}, compression='int4', fragments=4, delay=2)"),
-        (job(25, 25, round_trip=0.1), f"{GOSSIP}, compression='int4', fragments=4, delay=4)"),
+        (job(25, 25), f"{GOSSIP}, compression='int4', fragments=4)"),
+        (job(25, 25, round_trip=0.1), f"{GOSSIP}, compression='int4', fragments=4, delay=3)"),
         (job(1000, 1000), f"{GOSSIP}, compression='int4', mix_every=3, fragments=50, delay=3)"),
         # Three ranks share one way out, and sites of unequal sizes cannot send as one.
         (job(0.1, 0.1, 5, 5), f"{GOSSIP}, compression='int4', fragments=3)"),
@@ -78,7 +81,7 @@ def slow_links(monkeypatch):
         return hops
 
     monkeypatch.setattr(ring, "measuring_the_links", slowed)
-    monkeypatch.setattr("gossip_mpi.optim._advice.choose", lambda _: choose(job(25, 25, 25)))
+    monkeypatch.setattr("gossip_mpi.optim._advice.choose", lambda _: choose(SLOW))
 
 
 @pytest.mark.mpi

@@ -16,7 +16,7 @@ from gossip_mpi.optim import _advice
 from tests.optim.conftest import tiny_buckets  # noqa: F401
 from tests.optim.dense import gather
 from tests.optim.table import EARLY, SYNCHRONOUS, ours, reference
-from tests.optim.test_auto import job
+from tests.optim.test_auto import SLOW
 
 pytestmark = [pytest.mark.mpi, pytest.mark.ranks(4)]
 
@@ -131,7 +131,7 @@ def test_the_mean_model(shared_path):
     ],
 )
 def test_resuming_gives_the_same_bits(name, options, shared_path, monkeypatch):
-    slow = _advice.choose(job(25, 25))
+    slow = _advice.choose(SLOW)
     monkeypatch.setattr(_advice, "choose", lambda _: slow)
 
     def build():
