@@ -50,14 +50,16 @@ def test_under_mpiexec_it_measures_links_and_fails_on_versions_that_differ(tmp_p
     other = tmp_path / "networkx-0.1.dist-info"
     other.mkdir()
     (other / "METADATA").write_text("Name: networkx\nVersion: 0.1\n")
-    odd_one = ["-n", "1", "env", f"PYTHONPATH={tmp_path}", sys.executable, *DOCTOR]
-    job = run([*mpiexec(2, *DOCTOR), ":", *odd_one])
+    doctor = [*DOCTOR, "--parameters", "124M", "--step-time", "0.5"]
+    odd_one = ["-n", "1", "env", f"PYTHONPATH={tmp_path}", sys.executable, *doctor]
+    job = run([*mpiexec(2, *doctor), ":", *odd_one])
 
     assert job.returncode != 0
     assert re.search(r"FAULT: networkx differs: .*; 0\.1 on ", job.stdout), job.stdout
     links = re.findall(r"^(\d-\d) .* (\d+) us +([\d.]+) MB/s$", job.stdout, re.M)
     assert [pair for pair, _, _ in links] == ["0-1", "0-2", "1-2"]
     assert all(float(bandwidth) > 0 for _, _, bandwidth in links)
+    assert "0.5 s, and all ranks share a host, so use gm.optim.AverageGradients(" in job.stdout
 
 
 def test_a_healthy_job_gets_no_remarks():
@@ -96,7 +98,7 @@ def test_faults(second, intact, message):
         ([rank(gpu="x")] * 2, [], "one rank for each GPU"),
         ([rank(has_driver=True)], [], "CUDA build of torch"),
         ([rank(free_shared_memory=64 << 20)], [], "64 MB.*--shm-size"),
-        ([rank(), rank(host="b")], [link(0, 1, 25e6)], "takes 4.00 s.*random-match"),
+        ([rank(), rank(host="b")], [link(0, 1, 25e6)], "takes 4.00 s.*Auto"),
         ([rank(host=h) for h in "abc"], [link(0, 1), link(0, 2), link(1, 2, 1e8)], "b and c"),
     ],
 )

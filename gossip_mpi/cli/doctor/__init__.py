@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import gossip_mpi as gm
 from gossip_mpi.cli._output import print_table
-from gossip_mpi.cli.doctor import _facts, _findings, _links
+from gossip_mpi.cli.doctor import _facts, _findings, _links, _method
 from gossip_mpi.cli.run import _launcher
 
 # Long enough for the slowest host to import torch from a network file system.
@@ -17,10 +17,11 @@ _TIMEOUT_SECONDS = 180
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """The doctor has no options."""
+    _method.add_arguments(parser)
 
 
 def main(arguments: argparse.Namespace) -> int:
+    _method.check(arguments)
     _launcher.loaded_library()
     gm.init(timeout=_TIMEOUT_SECONDS)
     ranks = _facts.gather()
@@ -29,11 +30,12 @@ def main(arguments: argparse.Namespace) -> int:
         # Before the measurements, so that a link that hangs leaves this much to go by.
         _print_job(ranks)
     links = _links.measure([rank.host for rank in ranks])
+    method = _method.advice(arguments)
     faults = list(_findings.faults(ranks, links))
     if speaks:
         _print_links(ranks, links)
         print()
-        for text in _findings.advice(ranks, links):
+        for text in [*_findings.advice(ranks, links), *method]:
             print(f"Advice: {text}")
         for text in faults:
             print(f"FAULT: {text}")

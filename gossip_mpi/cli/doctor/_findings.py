@@ -60,8 +60,8 @@ def advice(ranks: Sequence[Facts], links: Sequence[Link]) -> Iterator[str]:
     if typical < _FAST_NETWORK:
         yield (
             f"a model of 100 MB takes {100e6 / typical:.2f} s to reach one neighbor on another "
-            'host. Choose a topology with one neighbor a step, such as "random-match", and keep '
-            "overlap on. If the hosts have a faster network, MPI is not using it."
+            "host. gm.optim.Auto sends less to suit that; --parameters and --step-time show how. "
+            "If the hosts have a faster network, MPI is not using it."
         )
 
 
