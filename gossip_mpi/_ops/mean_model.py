@@ -70,12 +70,13 @@ def settle(
     differing: Container[Tensor],
     agents: Sequence[Agent],
     reduce: Callable[[Tensor, str], Tensor] = lambda values, op: values,
+    weights: Sequence[float] = (1.0,),
 ) -> None:
     """Makes the buffers that depend on other tensors fit the mean model, which `model` holds.
 
     Args:
         differing: The tensors on which the agents do not all agree. The rest stay exact.
-        agents: Those in this process.
+        agents, weights: Those in this process, and their weights over the mean of all.
         reduce: Takes the "mean" or "max" over processes, if there are others.
     """
 
@@ -83,7 +84,8 @@ def settle(
         if not (sizes := [value.numel() for value in values(agents[0])]):
             return []
         rows = torch.stack([torch.cat([*map(_flat, values(agent))]) for agent in agents])
-        return list(reduce(rows.mean(0) if op == "mean" else rows.amax(0), op).split(sizes))
+        own = (rows.T * rows.new_tensor(weights)).mean(1) if op == "mean" else rows.amax(0)
+        return list(reduce(own, op).split(sizes))
 
     def differs(module: nn.Module) -> bool:
         return any(tensor in differing for tensor in (*module.parameters(), *module.buffers()))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import logging
 import math
 import weakref
@@ -151,11 +152,8 @@ def _averaged(what: str, model: nn.Module, own: dict[Tensor, Tensor]) -> None:
     means = averaging.means(list(originals), what, weight)
     averaging.assign((originals[t], mean) for t, mean in means)
     averaging.broadcast_in_place([t for t in differing if rules.get(t) is Rule.FIRST], 0, what)
-
-    def reduce(x: Tensor, op: str) -> Tensor:
-        return everyone.reduce_for(what, x * weight if op == "mean" else x, op)
-
-    mean_model.settle(model, set(differing), [own], reduce)
+    reduce = functools.partial(everyone.reduce_for, what)
+    mean_model.settle(model, set(differing), [own], reduce, [weight])
 
     buffers = [names[t] for t in originals.values() if not isinstance(t, nn.Parameter)]
     if unknown := [n for n in buffers if "running_" not in n and "num_batches_tracked" not in n]:

@@ -57,7 +57,13 @@ def load(
         read = functools.partial(_layout.read_part, checkpoint)
         part = _copies.fetch(_WHAT, checkpoint, parts[runtime.rank()], read)
     else:
-        part, means = _average(checkpoint, size, parts, state)
+        # Each place in a replica has a shard of its own.
+        places = runtime.replica_size()
+        for place in range(places):
+            ranks = range(place % size, size, places)
+            found_there = _average(checkpoint, ranks, parts, state)
+            if place == runtime.rank() % places:
+                part, means = found_there
     _state.restore(state, part, _WHAT, then=[mean.settle for mean in means.values()])
 
     if runtime.rank() == 0:
@@ -122,9 +128,9 @@ def _mend(checkpoint: Path, parts: list[Part], copies: int, lost: Part, file: Bi
 
 
 def _average(
-    checkpoint: Path, size: int, parts: dict[int, Part], state: Mapping[str, Any]
+    checkpoint: Path, ranks: range, parts: dict[int, Part], state: Mapping[str, Any]
 ) -> tuple[dict[str, Any], dict[str, ModelMean]]:
-    """A part made of the mean of all objects, rank 0's plain values, and no random states.
+    """A part of the mean of these ranks' objects, the first one's plain values, and no random states.
 
     Rank 0 reads each saved part once, and sends the result to all.
     """
@@ -136,7 +142,7 @@ def _average(
     def add(entry: Part, file: BinaryIO) -> None:
         last.update(_layout.read_part(checkpoint, entry, file))
         for name in means.keys() & last["objects"].keys():
-            means[name].add(last["objects"][name])
+            means[name].add(last["objects"][name], last.get("weight", 1.0))
 
     def result() -> Any:
         objects = {name: means[name].result() for name in means.keys() & last["objects"].keys()}
@@ -153,7 +159,7 @@ def _average(
             if isinstance(item, torch.Generator):
                 part["objects"][name] = item.get_state()
 
-    for rank in reversed(range(size)):
+    for rank in reversed(ranks):
         _copies.fetch(_WHAT, checkpoint, None if runtime.rank() else parts[rank], add)
     part, findings = from_rank_0(_WHAT, result)
     together(_WHAT, adopt)

@@ -13,7 +13,8 @@ from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from gossip_mpi._ops import replicas
+from gossip_mpi._job import runtime
+from gossip_mpi._ops import data_weights, replicas
 from gossip_mpi._ops.mean_model import is_dense
 from gossip_mpi._ops.models import warn_of_sync_batch_norm
 from gossip_mpi.checkpoint import _shards
@@ -52,10 +53,14 @@ def objects_in(state: Mapping[str, Any]) -> dict[str, Any]:
 def capture(state: Mapping[str, Any]) -> dict[str, Any]:
     """One rank's part of a checkpoint."""
     objects = objects_in(state)
+    with runtime.across_replicas():
+        modules = modules_in(state).values()
+        weight = data_weights.weight_of(p for module in modules for p in module.parameters())
     return {
         "objects": {name: _get(item) for name, item in objects.items()},
         "kinds": {name: _kind(item) for name, item in objects.items()},
         "values": {name: item for name, item in state.items() if name not in objects},
+        "weight": weight,
         "random": _random_states.capture(_gpu_of(state)),
     }
 
@@ -162,6 +167,8 @@ def _kind(item: Any) -> dict[str, Any]:
     kind: dict[str, Any] = {}
     if isinstance(item, (Optimizer, LRScheduler)):
         kind["class"] = type(item).__name__
+    if isinstance(item, Module) and any(map(replicas.is_sharded, item.parameters())):
+        kind["number of ranks that share the model"] = runtime.replica_size()
     if isinstance(item, Optimizer):
         groups = [group["params"] for group in item.param_groups]
         kind["parameters per group"] = [len(group) for group in groups]

@@ -66,6 +66,18 @@ def test_a_failed_export_raises_on_all_and_keeps_the_old_file(shared_path):
         gm.checkpoint.export(model.state_dict(), path)
 
 
+def double(checkpoint):
+    """Twice the ranks, which hold each model twice, have the same mean."""
+    size = gm.size()
+    with on_rank_0() as here:
+        if here:
+            for rank in range(size):
+                shutil.copy(_layout.part(checkpoint, rank), _layout.part(checkpoint, rank + size))
+            _layout.finish(
+                checkpoint, [_layout.describe(checkpoint, r) for r in range(2 * size)], 0
+            )
+
+
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("name", MODELS)
 def test_export_and_resuming_on_another_size_give_the_averaged_model(name, shared_path):
@@ -77,12 +89,6 @@ def test_export_and_resuming_on_another_size_give_the_averaged_model(name, share
         expected = model.state_dict()
     assert plain(torch.load(shared_path / "model.pt")) == plain(expected)
 
-    # Six ranks that hold each model twice have the same mean.
-    with on_rank_0() as here:
-        if here:
-            for rank in range(3):
-                shutil.copy(_layout.part(checkpoint, rank), _layout.part(checkpoint, rank + 3))
-            parts = [_layout.describe(checkpoint, rank) for rank in range(6)]
-            _layout.finish(checkpoint, parts, 0)
+    double(checkpoint)
     gm.checkpoint.load(shared_path, {"model": fresh})
     torch.testing.assert_close(fresh.state_dict(), expected, atol=1e-5, rtol=0)

@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 import gossip_mpi as gm
+from tests.checkpoint.test_export import double
 from tests.optim.dense import gather
-from tests.optim.table import EARLY, SYNCHRONOUS, TABLE, graph, ours, reference, takes
+from tests.optim.table import EARLY, SYNCHRONOUS, TABLE, assert_close, graph, ours, reference, takes
 from tests.optim.test_recursions import SCHEDULE, quadratic
 
 pytestmark = [pytest.mark.mpi, pytest.mark.ranks(3)]
@@ -69,7 +70,7 @@ def test_adam_finds_the_weighted_optimum(name):
         assert model.weight.mean().item() == pytest.approx(SHARES @ [0, 1, 2], abs=0.08)
 
 
-def test_the_mean_model_is_weighted():
+def test_the_mean_model_is_weighted(shared_path):
     model = nn.BatchNorm1d(1).double()
     opt = weighted("DSGD", model.parameters(), mix_every=9, average_every=1, weight_decay=0)
     for tensor in model.weight, model.running_mean:
@@ -77,7 +78,10 @@ def test_the_mean_model_is_weighted():
     mean = SHARES @ [0, 1, 2]
     distance = np.sqrt(np.mean((np.arange(3) - mean) ** 2))
     assert gm.consensus_distance(model) == pytest.approx(distance)
+    double(gm.checkpoint.save(shared_path, {"model": model}))
+    gm.checkpoint.load(shared_path, {"model": (resized := nn.BatchNorm1d(1).double())})
     with gm.averaged(model):
+        assert_close(resized, model)
         assert [model.weight.item(), model.running_mean.item()] == pytest.approx([mean] * 2)
         assert model.running_var.item() == pytest.approx(1 + SHARES @ (np.arange(3) - mean) ** 2)
     opt.step()

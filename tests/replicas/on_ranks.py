@@ -13,6 +13,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import gossip_mpi as gm
 from gossip_mpi.optim import _advice
+from tests.checkpoint.test_export import double
 from tests.optim.conftest import tiny_buckets  # noqa: F401
 from tests.optim.dense import gather
 from tests.optim.table import EARLY, SYNCHRONOUS, ours, reference
@@ -144,6 +145,17 @@ def test_resuming_gives_the_same_bits(name, options, shared_path, monkeypatch):
     gm.checkpoint.load(shared_path, fresh)
     found, wanted = (flat(train(*each.values(), range(10, 13))) for each in (fresh, state))
     assert_close(found, wanted, 0)
+
+
+def test_another_number_of_replicas_resumes_from_the_mean(shared_path):
+    models = sharded(), sharded()
+    state, fresh = ({"model": m, "opt": ours("DiLoCo", m.parameters())} for m in models)
+    train(*state.values(), range(3))
+    double(gm.checkpoint.save(shared_path, state))
+    gm.checkpoint.load(shared_path, fresh)
+    with gm.averaged(models[0]):
+        assert_close(flat(models[1]), flat(models[0]))
+    assert flat(train(*fresh.values(), range(3))).isfinite().all()
 
 
 def test_auto_pools_the_shards_of_adams_state_and_weighs_replicas():
