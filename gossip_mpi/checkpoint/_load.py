@@ -130,7 +130,7 @@ def _mend(checkpoint: Path, parts: list[Part], copies: int, lost: Part, file: Bi
 def _average(
     checkpoint: Path, ranks: range, parts: dict[int, Part], state: Mapping[str, Any]
 ) -> tuple[dict[str, Any], dict[str, ModelMean]]:
-    """A part of the mean of these ranks' objects, the first one's plain values, and no random states.
+    """A part with the mean of these ranks' objects, the first's plain values, no random states.
 
     Rank 0 reads each saved part once, and sends the result to all.
     """

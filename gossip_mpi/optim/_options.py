@@ -83,8 +83,8 @@ class Options:
         if name in BITS and name not in rule.compressions:
             others = [f"compression={each!r}" for each in rule.compressions]
             raise ValueError(
-                f"{algorithm} trains worse with compression={name!r}, since it amplifies the "
-                f"rounding. Use {' or '.join([*others, 'wire_dtype'])}, or DmSGD, which bears it."
+                f"the rule of {algorithm} says that it trains worse with compression={name!r}; "
+                f"use {' or '.join([*others, 'wire_dtype'])}"
             )
         one_of("compression", name, (None, *rule.compressions))
         if rule.wire_codec:
