@@ -4,16 +4,15 @@ from pathlib import Path
 
 import pytest
 
-from tests.launching import SIZES
+from tests import suites
 
 
 def pytest_addoption(parser):
     parser.addoption(
         "--require-ranks", action="store_true", help="fail unless multi-rank tests ran and passed"
     )
-    parser.addoption(
-        "--unless-ranks", type=int, help="leave out `mpi` tests that run on so many ranks too"
-    )
+    parser.addoption("--suite", choices=["quick", "ci", "full"], help="see tests/suites.py")
+    parser.addoption("--full", action="store_const", dest="suite", const="full", help="all tests")
 
 
 def on_ranks(config):
@@ -29,15 +28,14 @@ def pytest_collection_modifyitems(config, items):
         gm.init(timeout=120)
         size = gm.size()
 
-    def wanted(item):
-        if not item.get_closest_marker("mpi"):
-            return size is None
-        marker = item.get_closest_marker("ranks")
-        sizes = marker.args if marker else SIZES
-        return size in sizes and config.getoption("--unless-ranks") not in sizes
+    suite = suites.name_of(config)
 
-    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
-    items[:] = filter(wanted, items)
+    def fits(item):
+        return size in suites.sizes_of(item, suite) if item.get_closest_marker("mpi") else not size
+
+    wanted = suites.select(list(filter(fits, items)), suite)
+    config.hook.pytest_deselected(items=list(set(items) - set(wanted)))
+    items[:] = wanted
 
 
 def pytest_sessionfinish(session):

@@ -8,7 +8,7 @@ import pytest
 
 from tests.launching import ROOT, run
 
-HARNESS = ["__init__.py", "conftest.py", "launching.py", "test_on_ranks.py"]
+HARNESS = ["__init__.py", "conftest.py", "launching.py", "suites.py", "test_on_ranks.py"]
 SAMPLE = """
 import os, pytest, gossip_mpi as gm
 
@@ -39,7 +39,7 @@ def run_tests(tmp_path):
     shutil.copy(ROOT / "setup.cfg", tmp_path / "venv" / "setup-test.cfg")
 
     def run_tests(selection, failing_rank=""):
-        command = [tmp_path / "scripts" / "test", "-k", selection]
+        command = [tmp_path / "scripts" / "test", "--full", "-k", selection]
         venv = str(tmp_path / "venv")
         return run(command, timeout=60, GOSSIP_MPI_VENV=venv, FAILING_RANK=failing_rank)
 

@@ -51,7 +51,7 @@ def in_container(engine):
 
 def test_the_tests_for_two_ranks_pass_in_the_image(in_container):
     # The others take minutes, and show nothing more about the image.
-    tests = ["-m", "pytest", "-x", "-q", "--only-mpi", "--unless-ranks=3", "-m", "not slow"]
+    tests = ["-m", "pytest", "-x", "-q", "--only-mpi", "--suite=ci"]
     command = ["gossip-mpi", "run", "-n", "2", "python", "-m", "mpi4py", *tests]
     job = run([*in_container, "--shm-size=2g", IMAGE, *command], timeout=900)
     assert job.returncode == 0 and job.stdout.count(" passed") == 2, job.stdout
@@ -59,7 +59,7 @@ def test_the_tests_for_two_ranks_pass_in_the_image(in_container):
 
 @pytest.mark.slow
 def test_the_shipped_script_runs_the_multi_rank_tests(engine, in_container):
-    job = run(["docker/test", "-k", "[2]"], timeout=1400, ENGINE=engine, IMAGE=IMAGE)
+    job = run(["docker/test", "--full", "-k", "[2]"], timeout=1400, ENGINE=engine, IMAGE=IMAGE)
     assert job.returncode == 0 and "1 passed" in job.stdout, job.stdout
 
 
