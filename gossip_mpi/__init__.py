@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from gossip_mpi._ops.everyone import allgather, allreduce, barrier, broadcast
     from gossip_mpi._ops.models import averaged, consensus_distance
     from gossip_mpi._ops.neighbors import neighbor_allgather, neighbor_allreduce
+    from gossip_mpi._ops.objects import allgather_object, broadcast_object
     from gossip_mpi._ops.replicas import replica_mesh
     from gossip_mpi._ops.survival import on_loss
     from gossip_mpi._ops.windows import PushSum, Window
@@ -26,10 +27,12 @@ __all__ = [
     "RunLog",
     "Window",
     "allgather",
+    "allgather_object",
     "allreduce",
     "averaged",
     "barrier",
     "broadcast",
+    "broadcast_object",
     "checkpoint",
     "consensus_distance",
     "data",
@@ -53,7 +56,9 @@ _HOMES = {
     "PushSum": "_ops.windows",
     "RunLog": "_run_log.writer",
     "Window": "_ops.windows",
+    "allgather_object": "_ops.objects",
     "averaged": "_ops.models",
+    "broadcast_object": "_ops.objects",
     "consensus_distance": "_ops.models",
     "neighbor_allgather": "_ops.neighbors",
     "neighbor_allreduce": "_ops.neighbors",

@@ -39,6 +39,8 @@ def imported_by(module):
 
 
 def inside(name):
+    if name.split(".")[0] in MODULES:  # A framework, whose adapter has the same name.
+        return "framework"
     return re.sub(r"^gossip_mpi(\.|$)", "", name)
 
 

@@ -106,10 +106,10 @@ def allgather(x: Value, *, async_op: Literal[True]) -> Handle[list[Value]]: ...
 def allgather(x: Value, *, async_op: bool) -> list[Value] | Handle[list[Value]]: ...
 def allgather(x: Any, *, async_op: bool = False) -> Any:
     """Every rank's x, as a list in rank order. Every rank calls it. First dimensions may differ."""
-    return _allgather_for("allgather", x, async_op)
+    return allgather_for("allgather", x, async_op)
 
 
-def _allgather_for(what: str, x: Any, async_op: bool = False) -> Any:
+def allgather_for(what: str, x: Any, async_op: bool = False) -> Any:
     operand = operand_of(x, copy=True)
 
     def steps(link: Link, header: str) -> Steps:
@@ -125,4 +125,4 @@ def _allgather_for(what: str, x: Any, async_op: bool = False) -> Any:
 def allgather_objects(value: Any, what: str) -> list[Any]:
     """Every rank's JSON value. Ranks that give another `what` all raise."""
     text = np.frombuffer(json.dumps(value).encode(), dtype=np.uint8)
-    return [json.loads(part.tobytes()) for part in _allgather_for(what, text)]
+    return [json.loads(part.tobytes()) for part in allgather_for(what, text)]

@@ -12,7 +12,7 @@ import numpy as np
 from torch.utils.data import IterableDataset, Sampler
 
 from gossip_mpi._job import runtime
-from gossip_mpi.data import _splits
+from gossip_mpi.data import _splits, _weights
 from gossip_mpi.data._epoch import Epoch, Position
 
 
@@ -35,6 +35,9 @@ class ShardSampler(Sampler[int]):
         alpha: The concentration of the Dirichlet law: 0.1 is very uneven, 100 nearly even.
         take_over: In a job that survives, deal a lost rank's samples out among the others from the
             next epoch on. An epoch keeps its length, and so covers a part of the larger share.
+        weights: One number, 0 or more, for each sample. An epoch keeps its length, and repeats or
+            leaves out samples so that each comes in proportion to its weight: among all samples
+            under the "even" split, and within each rank's share under the others.
     """
 
     def __init__(
@@ -48,6 +51,7 @@ class ShardSampler(Sampler[int]):
         labels: Any = None,
         alpha: float | None = None,
         take_over: bool = False,
+        weights: Any = None,
     ) -> None:
         self._rank, self._size = runtime.rank(), runtime.size()
         self._count = _count(data)
@@ -73,6 +77,10 @@ class ShardSampler(Sampler[int]):
                 self._owners = _splits.by_dirichlet(classes, self._size, self._seed, alpha)
             sizes = _splits.counted(self._owners, self._size).tolist()
         self._length = {"pad": max(sizes), "drop": min(sizes), "keep": sizes[self._rank]}[remainder]
+        self._weights, weights_digest = None, None
+        if weights is not None:
+            self._weights, weights_digest = _weights.checked(weights, self._count)
+            self._check_each_share_has_weight(self._weights)
         self._options = {
             "samples": self._count,
             "shuffle": self._shuffle,
@@ -81,8 +89,21 @@ class ShardSampler(Sampler[int]):
             "remainder": remainder,
             "labels": digest,
             "alpha": None if alpha is None else float(alpha),
+            "weights": weights_digest,
         }
         self._position = Position(self._rank, self._size, self._length)
+
+    def _check_each_share_has_weight(self, weights: np.ndarray) -> None:
+        if self._owners is None and (self._shuffle or not self._take_over):
+            return  # No rank ever draws from a share of its own.
+        served = np.zeros(self._size, bool)
+        for samples in _splits.spans(self._count):
+            served[self._owners_of(samples)[weights[samples] > 0]] = True
+        if not served.all():
+            raise ValueError(
+                f"all samples of rank {served.argmin()} have the weight 0, so it has nothing to "
+                "draw: take those samples out of the dataset, or use a shuffled even split"
+            )
 
     def _survivors(self) -> list[int]:
         return runtime.world().recovery.members if self._take_over else []
@@ -109,7 +130,7 @@ class ShardSampler(Sampler[int]):
         were, because starting a DataLoader draws from them.
         """
         for name, ours in self._options.items():
-            saved = state_dict["options"][name]
+            saved = state_dict["options"].get(name)
             if saved != ours:
                 raise ValueError(
                     f"the sampler was saved with {name}={saved!r} but now has {name}={ours!r}: "
@@ -133,10 +154,13 @@ class ShardSampler(Sampler[int]):
             order = _splits.joined(self._samples_of([self._rank]), self._count)
         else:
             first, stride = self._rank, self._size
-            if self._shuffle:
+            if self._shuffle or self._weights is not None:
                 order = _splits.joined(_splits.spans(self._count), self._count)
+        owner = 0 if self._owners is None else self._rank
+        if order is not None and self._weights is not None:
+            random = _splits.stream(self._seed, epoch, owner, 2)
+            order = _splits.joined(_weights.drawn(order, self._weights, random), self._count)
         if order is not None and self._shuffle:
-            owner = 0 if self._owners is None else self._rank
             _splits.stream(self._seed, epoch, owner, 1).shuffle(order)
         for positions in _splits.spans(self._length, start):
             places = first + stride * positions
@@ -146,8 +170,10 @@ class ShardSampler(Sampler[int]):
     def _samples_of(self, ranks: list[int]) -> Iterator[np.ndarray]:
         wanted = np.isin(np.arange(self._size), ranks)
         for samples in _splits.spans(self._count):
-            owners = samples % self._size if self._owners is None else self._owners[samples]
-            yield samples[wanted[owners]]
+            yield samples[wanted[self._owners_of(samples)]]
+
+    def _owners_of(self, samples: np.ndarray) -> np.ndarray:
+        return samples % self._size if self._owners is None else self._owners[samples]
 
     def _share_with_orphans(self) -> np.ndarray:
         survivors = set(self._survivors())

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from gossip_mpi._engine.trace import span
 from gossip_mpi._job import runtime
 from gossip_mpi._ops import replicas, survival
-from gossip_mpi.optim import _gradients, _join, _options, _saving
+from gossip_mpi.optim import _frameworks, _gradients, _join, _options, _saving
 from gossip_mpi.optim._inner import MEAN, AfterMixing, Closure, Inner
 from gossip_mpi.optim._rule import Rule
 from gossip_mpi.optim._shards import Shards
@@ -87,6 +87,7 @@ class GossipOptimizer(Optimizer):
         """Updates this agent and mixes it with its neighbors. Every rank takes every step."""
         if not self._ranks:
             raise TypeError("this optimizer belongs to a simulation; call step() on that")
+        _frameworks.check(self)
         grad_mode, given = torch.is_grad_enabled(), vars(self)
         with torch.inference_mode(False), torch.no_grad(), span("step"):
             overflowed = bool(given.get("found_inf", False))

@@ -1,0 +1,1 @@
+"""What the adapters for Trainer, Accelerate and Lightning share. It imports none of them."""

@@ -1,0 +1,198 @@
+"""The strategy: what Lightning asks of the ranks, and when the model is their mean."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.data import has_iterable_dataset
+from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
+from lightning.pytorch.strategies import ParallelStrategy
+from lightning.pytorch.utilities.data import _update_dataloader
+from lightning.pytorch.utilities.rank_zero import rank_zero_only
+from torch import Tensor
+
+from gossip_mpi._adapters import group, models
+from gossip_mpi._adapters.group import reduction
+from gossip_mpi._job import runtime
+from gossip_mpi._ops import everyone
+from gossip_mpi._ops.objects import broadcast_object
+from gossip_mpi.data import ShardSampler, _random_states
+from gossip_mpi.lightning import _loops, _parts
+from gossip_mpi.lightning._environment import Job
+from gossip_mpi.lightning._loader import Loader
+
+
+class GossipStrategy(ParallelStrategy):
+    """`Trainer(strategy=GossipStrategy())` makes the ranks gossip. See docs/frameworks.md.
+
+    Args:
+        gossip: Wraps each optimizer of `configure_optimizers`, unless it is one of `gm.optim`.
+        args, kwargs: Those of `ParallelStrategy`.
+    """
+
+    strategy_name = "gossip"
+    is_distributed = True
+
+    def __init__(self, *args: Any, gossip: models.Gossip = models.default, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._gossip = gossip
+        self._replica = models.Replica(gossip, "GossipStrategy")
+        self._resumed: dict[str, Any] | None = None
+        group.start()
+        self.cluster_environment = Job()
+        rank_zero_only.rank = runtime.rank()
+
+    @property
+    def root_device(self) -> torch.device:
+        device = self.parallel_devices[self.local_rank % len(self.parallel_devices)]
+        if device.type not in ("cpu", "cuda"):
+            raise ValueError(f"GossipStrategy cannot train on {device}; give accelerator='cpu'")
+        return device
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        # Ranks must shuffle alike, whatever each gave to seed_everything.
+        return {"num_replicas": self.world_size, "rank": self.global_rank, "seed": self.seed}
+
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        seed = os.environ.get("PL_GLOBAL_SEED", torch.initial_seed() % 2**32)
+        self.seed: int = broadcast_object(int(seed))
+
+    def model_to_device(self) -> None:
+        self.model.to(self.root_device)
+
+    def setup(self, trainer: Any) -> None:
+        if self._layer_sync:
+            raise ValueError(
+                "sync_batchnorm would make each step wait for all ranks; leave it out, since "
+                "GossipStrategy pools the statistics for evaluation"
+            )
+        _loops.adapt(trainer)
+        super().setup(trainer)
+
+    def _setup_model(self, model: torch.nn.Module) -> torch.nn.Module:
+        # Tuners call `validate` inside `fit`.
+        if self.lightning_module.trainer.state.fn == "fit" or model not in self._replica.models:
+            self._replica = models.Replica(self._gossip, "GossipStrategy")
+            self._replica.add(model)
+        return model
+
+    def setup_optimizers(self, trainer: Any) -> None:
+        super().setup_optimizers(trainer)
+        self.optimizers: list[Any] = [self._replica.wrap(each) for each in self.optimizers]
+
+    def process_dataloader(self, dataloader: Any) -> Any:
+        trainer, sampler = self.lightning_module.trainer, getattr(dataloader, "sampler", None)
+        given = sampler.dataset._sampler if isinstance(sampler, DistributedSamplerWrapper) else None
+        if isinstance(given, ShardSampler):
+            # Lightning is about to split this rank's share once more.
+            dataloader = _update_dataloader(dataloader, given)
+        splits = trainer._accelerator_connector.use_distributed_sampler
+        split = splits and self.world_size > 1 and has_iterable_dataset(dataloader)
+        return Loader(dataloader, self, split=split)
+
+    def optimizer_step(
+        self, optimizer: Any, closure: Callable[[], Any], model: Any = None, **kwargs: Any
+    ) -> Any:
+        self._replica.apart = True
+        if (scaler := getattr(self.precision_plugin, "scaler", None)) is None:
+            return super().optimizer_step(optimizer, closure, model, **kwargs)
+        loss = closure()
+        params = [param for each in optimizer.param_groups for param in each["params"]]
+        # A rank that drops its gradients must still step, and the scaler would refuse.
+        if scaled := any(param.grad is not None for param in params):
+            scaler.unscale_(optimizer)
+        # Lightning refuses to clip for an optimizer that could have unscaled by itself.
+        optimizer._step_supports_amp_scaling = False
+        try:
+            self.precision_plugin._after_closure(model or self.lightning_module, optimizer)
+        finally:
+            del optimizer._step_supports_amp_scaling
+        if scaled:
+            scaler.step(optimizer, **kwargs)
+            scaler.update()
+        else:
+            optimizer.step(**kwargs)
+        return loss
+
+    @contextlib.contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        with self._replica.no_sync():
+            yield
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        if not isinstance(tensor, Tensor):
+            return tensor
+        op = reduce_op or "sum"
+        name = op.lower().replace("avg", "mean") if isinstance(op, str) else reduction(op)
+        return everyone.allreduce(tensor.detach(), op=name)
+
+    def barrier(self, name: str | None = None) -> None:
+        everyone.barrier()
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        return broadcast_object(obj, src)
+
+    def on_train_start(self) -> None:
+        if self._resumed:
+            _random_states.restore(self._resumed["random"])
+        self._resumed = None
+
+    def on_validation_start(self) -> None:
+        self._replica.enter_mean()
+
+    def on_validation_end(self) -> None:
+        self._replica.leave_mean()
+
+    def on_exception(self, exception: BaseException) -> None:
+        self._replica.leave_mean()
+
+    def on_train_end(self) -> None:
+        self._replica.settle()
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        with self._replica.mean():
+            return super().lightning_module_state_dict()
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
+    ) -> None:
+        if "optimizer_states" not in checkpoint:
+            return super().save_checkpoint(checkpoint, filepath, storage_options)
+        own = {"models": self._replica.own_states(), "random": _random_states.capture()}
+        part = checkpoint | {"state_dict": None, "gossip": own}
+        entry = _parts.save(self.checkpoint_io, filepath, part, storage_options)
+        # Messages in flight and the like belong to one rank.
+        plain = [dict(state) for state in checkpoint["optimizer_states"]]
+        for state in plain:
+            state.pop("gossip", None)
+        shared = {"optimizer_states": plain, "gossip": entry | {"seed": self.seed}}
+        super().save_checkpoint(checkpoint | shared, filepath, storage_options)
+        _parts.remove_others(filepath, entry)
+
+    def remove_checkpoint(self, filepath: Any) -> None:
+        if self.local_rank == 0 and not os.path.islink(filepath):
+            # Hosts that share a disk all try.
+            with contextlib.suppress(OSError):
+                self.checkpoint_io.remove_checkpoint(_parts.folder(filepath))
+        super().remove_checkpoint(filepath)
+
+    def load_checkpoint(self, checkpoint_path: Any, **options: Any) -> dict[str, Any]:
+        checkpoint = super().load_checkpoint(checkpoint_path, **options)
+        if self.lightning_module.trainer.state.fn != "fit" or "gossip" not in checkpoint:
+            return checkpoint
+        entry = checkpoint["gossip"]
+        self.seed = entry["seed"]
+        part = _parts.load(self.checkpoint_io, checkpoint_path, entry, **options)
+        self._resumed = part and part["gossip"]
+        return part | {"state_dict": checkpoint["state_dict"]} if part else checkpoint
+
+    def load_optimizer_state_dict(self, checkpoint: dict[str, Any]) -> None:
+        if self._resumed:
+            self._replica.load_own_states(self._resumed["models"])
+        super().load_optimizer_state_dict(checkpoint)

@@ -1,0 +1,93 @@
+"""Notices an optimizer that is stepped by a framework, or beside DistributedDataParallel."""
+
+from __future__ import annotations
+
+import gc
+import logging
+import sys
+import traceback
+import weakref
+from typing import Any
+
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from gossip_mpi._job import runtime
+from gossip_mpi.errors import GossipError
+
+_log = logging.getLogger(__name__)
+_checked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+_ADAPTERS = {
+    "Trainer": "gossip_mpi.transformers.GossipTrainer in place of Trainer",
+    "Lightning": "Trainer(strategy=gossip_mpi.lightning.GossipStrategy())",
+    "Accelerate": "gossip_mpi.accelerate.GossipAccelerator in place of Accelerator",
+}
+
+
+def check(optimizer: Optimizer) -> None:
+    """Looks at the first step only, when the callers on the stack show whose loop it is."""
+    if optimizer in _checked or runtime.size() == 1:
+        return
+    framework, size = _framework()
+    if size != runtime.size():
+        raise GossipError(
+            f"{framework} counts {size} process(es) where the job has {runtime.size()} ranks, so "
+            "they would train on the same batches and overwrite each other's checkpoints. Use "
+            f"{_ADAPTERS[framework]}."
+        )
+    _checked.add(optimizer)
+    if runtime.rank() == 0 and _is_kept_equal(optimizer):
+        _log.warning(
+            "DistributedDataParallel already keeps this model equal on all ranks, so %s only adds "
+            "traffic. %s.",
+            type(optimizer).__name__,
+            f"Use {_ADAPTERS[framework]}" if framework else "Leave the model unwrapped",
+        )
+
+
+def _framework() -> tuple[str, int]:
+    """Its name, if any, and the number of processes between which it splits the data."""
+    callers: dict[str, Any] = {}
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        module = frame.f_globals.get("__name__", "").replace(
+            "pytorch_lightning", "lightning.pytorch"
+        )
+        if module in (
+            "accelerate.optimizer",
+            "transformers.trainer",
+            "lightning.pytorch.core.optimizer",
+        ):
+            callers.setdefault(module.partition(".")[0], frame.f_locals.get("self"))
+    if trainer := callers.get("transformers"):
+        return "Trainer", trainer.args.world_size
+    if stepped := callers.get("lightning"):
+        return "Lightning", getattr(stepped._strategy, "world_size", 1)
+    if stepped := callers.get("accelerate"):
+        # A loop may use Accelerate for mixed precision alone, and split its data by itself.
+        loader = stepped.gradient_state.active_dataloader
+        kinds = (
+            [kind.__name__ for kind in type(loader.get_sampler()).__mro__]
+            if loader is not None
+            else []
+        )
+        if kinds and not {"ShardSampler", "DistributedSampler"} & {*kinds}:
+            return "Accelerate", stepped.accelerator_state.num_processes
+        return "Accelerate", runtime.size()
+    return "", runtime.size()
+
+
+def _is_kept_equal(optimizer: Optimizer) -> bool:
+    if not (dist.is_available() and dist.is_initialized()):
+        return False
+    ours = {id(param) for group in optimizer.param_groups for param in group["params"]}
+    # Nothing leads from a parameter to the wrapper of its model.
+    wrappers = [
+        item for item in gc.get_objects() if issubclass(type(item), DistributedDataParallel)
+    ]
+    return any(
+        not ours.isdisjoint(map(id, wrapper.parameters()))
+        and wrapper.process_group.size() == runtime.size()
+        for wrapper in wrappers
+        if hasattr(wrapper, "reducer")
+    )

@@ -1,0 +1,179 @@
+"""GossipAccelerator, and the process group under it."""
+
+import pickle
+
+import accelerate
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+from torch.utils.data import DataLoader
+
+import gossip_mpi as gm
+from gossip_mpi.accelerate import GossipAccelerator
+from tests.frameworks import common
+from tests.frameworks.common import COUNT, DATA, METHODS, MIX, Net, Stream, close, flat, loss_of
+
+pytestmark = common.ON_TWO_RANKS
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    accelerate.state.GradientState._reset_state()
+
+
+def prepare(accelerator, net, loader=None):
+    optimizer = common.sgd(net)
+    loader = DataLoader(DATA, 2, shuffle=True) if loader is None else loader
+    optimizer, *rest = accelerator.prepare(optimizer, net, loader, common.halving(optimizer))
+    return optimizer, *rest
+
+
+def step(accelerator, optimizer, net, scheduler, batch, clip=torch.inf, factor=1):
+    with accelerator.accumulate(net):
+        accelerator.backward(net.train()(**batch)["loss"] * factor)
+        if accelerator.sync_gradients:
+            accelerator.clip_grad_norm_(net.parameters(), clip)
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+
+
+@pytest.mark.parametrize("source", ["indexed", "stream", "sharded"])
+def test_it_follows_the_recursion_and_shows_the_mean(shared_path, source):
+    accelerator = GossipAccelerator(gossip=MIX, gradient_accumulation_steps=2)
+    sampler = gm.data.ShardSampler(DATA)
+    given = {"stream": DataLoader(Stream(), 2), "sharded": DataLoader(DATA, 2, sampler=sampler)}
+    optimizer, net, loader, scheduler = prepare(accelerator, Net(seed=gm.rank()), given.get(source))
+    held_out, losses = accelerator.prepare(DataLoader(DATA[:19], 4)), []
+    for _ in range(2):
+        for batch in loader:
+            step(accelerator, optimizer, net, scheduler, batch, clip=0.5)
+        net.eval()
+        parts = [accelerator.gather_for_metrics(net(**batch)["predicted"]) for batch in held_out]
+        losses.append((torch.cat(parts) - common.Y[:19]).square().mean().item())
+
+    assert common.epochs_seen(net, 2) == [[*range(COUNT)]] * 2
+    # Accelerate steps a scheduler once for each rank.
+    means = common.reference(net.batches, accumulate=2, clip=0.5, halve_every=1)
+    close(losses, [loss_of(mean, 19) for mean in means[2::3]])
+    assert gm.consensus_distance(net) > 1e-4
+    accelerator.save_model(net, shared_path)
+    accelerator.wait_for_everyone()
+    close(flat(load_file(shared_path / "model.safetensors")), flat(means[-1]))
+    close(flat(copy := pickle.loads(pickle.dumps(net))), flat(means[-1]))
+    close(loss_of(copy), loss_of(means[-1]))
+
+
+def test_holding_the_mean_changes_no_step_but_keeps_what_is_loaded():
+    nets = []
+    for waits in (False, True):
+        accelerator = GossipAccelerator(gossip=MIX)
+        optimizer, net, loader, scheduler = prepare(accelerator, Net(True), DataLoader(DATA, 2))
+        for batch in loader:
+            step(accelerator, optimizer, net, scheduler, batch)
+            if waits:
+                accelerator.wait_for_everyone()
+        nets.append(net)
+    assert torch.equal(*(torch.stack(net.trail) for net in nets))
+    net.load_state_dict(Net(True, seed=3).state_dict())
+    step(accelerator, optimizer, net, scheduler, batch)
+    assert torch.equal(net.trail[-1], flat(Net(True, seed=3)))
+
+
+@METHODS
+def test_it_resumes_bit_for_bit(shared_path, method):
+    def train(net, resume):
+        accelerator = GossipAccelerator(**method)
+        optimizer, net, loader, scheduler = prepare(accelerator, net)
+        passes = [loader] * 3
+        if resume:
+            accelerator.load_state(shared_path)
+            passes = [accelerator.skip_first_batches(loader, 4), loader]
+        for batch in (batch for each in passes for batch in each):
+            step(accelerator, optimizer, net, scheduler, batch)
+            if len(net.batches) == 10 and not resume:
+                accelerator.save_state(shared_path)
+        accelerator.free_memory()
+        return net
+
+    whole = train(Net(noisy=True), resume=False)
+    common.assert_resumed(train(Net(noisy=True, seed=5), resume=True), whole, 10)
+
+
+def test_an_overflow_on_one_rank_skips_no_step():
+    accelerator = GossipAccelerator(gossip=MIX)
+    # Accelerate makes a scaler only on a GPU.
+    accelerator.scaler = torch.amp.GradScaler("cpu")
+    optimizer, net, loader, scheduler = prepare(accelerator, Net())
+    for number, batch in enumerate(loader):
+        overflows = (gm.rank(), number) == (1, 2)
+        accelerator.backward(net(**batch)["loss"] * (torch.inf if overflows else 1))
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+    means = common.reference(net.batches, halve_every=1, idle=[(1, 2)])
+    close(flat(accelerator.get_state_dict(net)), flat(means[-1]))
+
+
+def test_two_models_with_an_optimizer_each():
+    accelerator = GossipAccelerator(gossip=MIX)
+    both = [prepare(accelerator, Net()) for _ in range(2)]
+    for optimizer, net, loader, scheduler in both:
+        for batch in loader:
+            step(accelerator, optimizer, net, scheduler, batch)
+    accelerator.wait_for_everyone()
+    for _, net, _, _ in both:
+        close(flat(net), flat(common.reference(net.batches, halve_every=1)[-1]))
+
+
+def test_no_gradient_travels():
+    with common.sending_less_than(common.FOUR_MODELS):
+        accelerator = GossipAccelerator(gossip=common.RARELY)
+        optimizer, net, loader, scheduler = prepare(accelerator, Net(width=common.WIDE))
+        for batch in [*loader, *loader]:
+            step(accelerator, optimizer, net, scheduler, batch, clip=1e-3)
+
+
+def test_the_process_group():
+    GossipAccelerator()
+    own, gathered = torch.tensor([1.0 + gm.rank()]), torch.empty(2)
+    dist.all_gather_into_tensor(gathered, own)
+    dist.all_reduce(own, dist.ReduceOp.AVG, async_op=True).wait()
+    assert (gathered.tolist(), own.item()) == ([1, 2], 1.5)
+    assert accelerate.utils.gather_object([str(gm.rank())]) == ["0", "1"]
+    with pytest.raises(gm.GossipError, match="barrier"):
+        dist.barrier() if gm.rank() else dist.all_reduce(own)
+    with pytest.raises(gm.GossipError, match="init_process_group yourself"):
+        dist.new_group(backend="gloo")
+
+
+def test_without_the_adapter(monkeypatch):
+    monkeypatch.delenv("ACCELERATE_USE_CPU", raising=False)
+
+    def train(**options):
+        accelerator, net = accelerate.Accelerator(), Net()
+        optimizer, loader = accelerator.prepare(
+            MIX(common.sgd(net)), DataLoader(DATA, 2, **options)
+        )
+        for batch in loader:
+            accelerator.backward(net(**batch)["loss"])
+            optimizer.step()
+        return net
+
+    with pytest.raises(gm.GossipError, match=r"same batches.*GossipAccelerator"):
+        train()
+    assert common.epochs_seen(train(sampler=gm.data.ShardSampler(DATA)), 1) == [[*range(COUNT)]]
+
+
+def test_beside_distributed_data_parallel(caplog):
+    GossipAccelerator()
+    wrapped = torch.nn.parallel.DistributedDataParallel(net := Net())
+    MIX(common.sgd(Net())).step()
+    assert not caplog.messages
+    optimizer = MIX(common.sgd(wrapped))
+    for _ in range(2):
+        net(torch.arange(2))["loss"].backward()
+        optimizer.step()
+    assert caplog.text.count("already keeps this model equal") == (gm.rank() == 0)
