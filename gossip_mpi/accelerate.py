@@ -20,6 +20,7 @@ from gossip_mpi._adapters import group, models
 from gossip_mpi._job import runtime
 from gossip_mpi._ops.objects import broadcast_object
 from gossip_mpi.data import ShardSampler
+from gossip_mpi.optim import Auto
 
 __all__ = ["GossipAccelerator"]
 
@@ -35,7 +36,7 @@ class GossipAccelerator(Accelerator):
         args, kwargs: Those of `Accelerator`.
     """
 
-    def __init__(self, *args: Any, gossip: models.Gossip = models.default, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, gossip: models.Gossip = Auto, **kwargs: Any) -> None:
         group.start_for_accelerate()
         super().__init__(*args, **kwargs)
         self._start(gossip, "GossipAccelerator")

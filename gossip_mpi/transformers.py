@@ -13,6 +13,7 @@ from transformers import Trainer
 
 from gossip_mpi._adapters import group, models
 from gossip_mpi.accelerate import GossipAccelerator
+from gossip_mpi.optim import Auto
 
 __all__ = ["GossipTrainer"]
 
@@ -31,7 +32,7 @@ class GossipTrainer(Trainer):
 
     accelerator: GossipAccelerator
 
-    def __init__(self, *args: Any, gossip: models.Gossip = models.default, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, gossip: models.Gossip = Auto, **kwargs: Any) -> None:
         self._gossip = gossip
         super().__init__(*args, **kwargs)
 

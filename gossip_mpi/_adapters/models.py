@@ -9,16 +9,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gossip_mpi import optim
 from gossip_mpi._ops import averaging, mean_model
 from gossip_mpi._ops.models import averaged_for
 from gossip_mpi.optim._optimizer import GossipOptimizer
 
 Gossip = Callable[[Optimizer], Optimizer]
-
-
-def default(optimizer: Optimizer) -> Optimizer:
-    return optim.AdaptWithCombine(optimizer, topology="one-peer-exponential")
 
 
 class Replica:

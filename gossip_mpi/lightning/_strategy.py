@@ -24,6 +24,7 @@ from gossip_mpi.data import ShardSampler, _random_states
 from gossip_mpi.lightning import _loops, _parts
 from gossip_mpi.lightning._environment import Job
 from gossip_mpi.lightning._loader import Loader
+from gossip_mpi.optim import Auto
 
 
 class GossipStrategy(ParallelStrategy):
@@ -37,7 +38,7 @@ class GossipStrategy(ParallelStrategy):
     strategy_name = "gossip"
     is_distributed = True
 
-    def __init__(self, *args: Any, gossip: models.Gossip = models.default, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, gossip: models.Gossip = Auto, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._gossip = gossip
         self._replica = models.Replica(gossip, "GossipStrategy")

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 import gossip_mpi as gm
 from gossip_mpi.accelerate import GossipAccelerator
 from tests.frameworks import common
-from tests.frameworks.common import COUNT, DATA, METHODS, MIX, Net, Stream, close, flat, loss_of
+from tests.frameworks.common import COUNT, DATA, MIX, Net, Stream, close, flat, loss_of
 
 pytestmark = common.ON_TWO_RANKS
 
@@ -82,7 +82,7 @@ def test_holding_the_mean_changes_no_step_but_keeps_what_is_loaded():
     assert torch.equal(net.trail[-1], flat(Net(True, seed=3)))
 
 
-@METHODS
+@pytest.mark.parametrize("method", [{}, {"gossip": MIX}], ids=["auto", "mix"])
 def test_it_resumes_bit_for_bit(shared_path, method):
     def train(net, resume):
         accelerator = GossipAccelerator(**method)

@@ -20,8 +20,6 @@ Y = X.sum(1).sin()
 DATA = [{"index": i} for i in range(COUNT)]
 MIX = functools.partial(gm.optim.AdaptWithCombine, topology="complete")
 RARELY = functools.partial(gm.optim.AdaptThenCombine, topology="complete", mix_every=1000)
-# The adapters' default, and a method whose ranks are always apart.
-METHODS = pytest.mark.parametrize("method", [{}, {"gossip": MIX}], ids=["default", "mix"])
 close = functools.partial(torch.testing.assert_close, atol=1e-5, rtol=1e-5)
 
 

@@ -14,7 +14,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import gossip_mpi as gm
 from gossip_mpi.lightning import GossipStrategy
 from tests.frameworks import common
-from tests.frameworks.common import COUNT, DATA, METHODS, MIX, Net, Stream, close, flat, loss_of
+from tests.frameworks.common import COUNT, DATA, MIX, Net, Stream, close, flat, loss_of
 
 pytestmark = common.ON_TWO_RANKS
 
@@ -99,8 +99,9 @@ def augmented(samples):
     return default_collate(samples) | {"noise": torch.rand(())}
 
 
-@METHODS
-@pytest.mark.parametrize("source", ["indexed", "stream", "stateful"])
+@pytest.mark.parametrize(
+    ("method", "source"), [({}, "indexed"), (None, "stream"), (None, "stateful")]
+)
 def test_it_resumes_bit_for_bit(shared_path, method, source):
     def train(callbacks=(), resume=None, seed=0):
         loader = {

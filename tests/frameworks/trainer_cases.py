@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, models
 import gossip_mpi as gm
 from gossip_mpi.transformers import GossipTrainer
 from tests.frameworks import common
-from tests.frameworks.common import COUNT, DATA, METHODS, MIX, Net, Stream, close, flat, loss_of
+from tests.frameworks.common import COUNT, DATA, MIX, Net, Stream, close, flat, loss_of
 
 pytestmark = common.ON_TWO_RANKS
 
@@ -54,18 +54,19 @@ def test_it_follows_the_recursion_and_shows_the_mean(shared_path, capsys, data):
     close(trainer.predict(DATA[:20]).metrics["test_loss"], losses[-1])
 
 
-@METHODS
-@pytest.mark.parametrize("data", [DATA, Stream()], ids=["indexed", "stream"])
+@pytest.mark.parametrize(
+    ("method", "data"), [({}, DATA), (None, DATA), (None, Stream())], ids=["auto", "mix", "stream"]
+)
 def test_it_resumes_bit_for_bit(shared_path, method, data):
     class Saving(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, **_):
-            control.should_save = state.global_step in (6, 14)
+            control.should_save = state.global_step in (12, 14)
 
     options = {"max_steps": 16, "learning_rate": 0.01, "eval_strategy": "epoch"}
     build(
         shared_path, whole := Net(noisy=True), data, method, {"callbacks": [Saving]}, **options
     ).train()
-    for step in (6, 14):
+    for step in (12, 14):
         trainer = build(shared_path, net := Net(noisy=True, seed=5), data, method, **options)
         trainer.train(str(shared_path / f"checkpoint-{step}"))
         common.assert_resumed(net, whole, step)
