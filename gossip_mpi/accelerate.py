@@ -112,6 +112,11 @@ class GossipAccelerator(Accelerator):
         with self._replica.no_sync():
             yield
 
+    def print(self, *args: Any, **kwargs: Any) -> None:
+        """Prints on rank 0 alone, since the launcher joins the output of all hosts."""
+        if self.is_main_process:
+            super().print(*args, **kwargs)
+
     def wait_for_everyone(self) -> None:
         """Also makes the models the mean until training goes on, so that one rank can save them."""
         self._hold_mean()

@@ -9,7 +9,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from transformers import Trainer
+from transformers import PrinterCallback, Trainer
 
 from gossip_mpi._adapters import group, models
 from gossip_mpi.accelerate import GossipAccelerator
@@ -35,6 +35,9 @@ class GossipTrainer(Trainer):
     def __init__(self, *args: Any, gossip: models.Gossip = Auto, **kwargs: Any) -> None:
         self._gossip = gossip
         super().__init__(*args, **kwargs)
+        if self.args.disable_tqdm and not self.is_world_process_zero():
+            # It prints on each host, and the launcher joins their output.
+            self.remove_callback(PrinterCallback)
 
     def create_accelerator_and_postprocess(self) -> None:
         if self.args.distributed_state.distributed_type == "NO":
@@ -49,6 +52,7 @@ class GossipTrainer(Trainer):
             )
         # Counting all ranks' tokens would make each step wait for every rank.
         self.args.average_tokens_across_devices = False
+        self.args.log_on_each_node = False
         super().create_accelerator_and_postprocess()
         # Trainer offers no way to choose the class.
         self.accelerator.__class__ = GossipAccelerator

@@ -139,7 +139,7 @@ def test_no_gradient_travels():
 def test_the_process_group():
     GossipAccelerator()
     own, gathered = torch.tensor([1.0 + gm.rank()]), torch.empty(2)
-    dist.all_gather_into_tensor(gathered, own)
+    dist.group.WORLD.all_gather_single(gathered, own).wait()
     dist.all_reduce(own, dist.ReduceOp.AVG, async_op=True).wait()
     assert (gathered.tolist(), own.item()) == ([1, 2], 1.5)
     assert accelerate.utils.gather_object([str(gm.rank())]) == ["0", "1"]
