@@ -12,12 +12,12 @@ from pathlib import Path
 
 import psutil
 import testbed
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 
 import gossip_mpi as gm
 
 sys.path.append(str(Path(__file__).resolve().parent.parent / "examples"))
-CONTENDERS = ["gossip", "ddp", "ddp-bf16"]
+CONTENDERS = ["gossip", "ddp", "ddp-fp16"]
 UNLIMITED = 100_000
 # Small buckets let DistributedDataParallel send during backward, where these models fit in one.
 BUCKET_MB = 0.25
@@ -52,8 +52,8 @@ def lora(contender, meter, arguments, folder):
 
     class Start(TrainerCallback):
         def on_train_begin(self, *_, **__):
-            if contender == "ddp-bf16":
-                trainer.model_wrapped.register_comm_hook(None, bf16_compress_hook)
+            if contender == "ddp-fp16":
+                trainer.model_wrapped.register_comm_hook(None, fp16_compress_hook)
             meter.start()
 
     tuned = {"ddp_bucket_cap_mb": BUCKET_MB, "ddp_find_unused_parameters": False}
@@ -76,7 +76,7 @@ def classifier(contender, meter, arguments, folder):
 
     strategy = GossipStrategy()
     if contender != "gossip":
-        hook = bf16_compress_hook if contender == "ddp-bf16" else None
+        hook = fp16_compress_hook if contender == "ddp-fp16" else None
         place = {"cluster_environment": strategy.cluster_environment}
         strategy = DDPStrategy(**place, bucket_cap_mb=BUCKET_MB, broadcast_buffers=False)
         # Lightning itself installs a hook only on a GPU.

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import _create_work_from_future
+from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
 
 from gossip_mpi._job import runtime
 from gossip_mpi._job.workers import in_worker
@@ -79,7 +79,7 @@ class _Group(dist.ProcessGroup):
     def __init__(self, store: object, rank: int, size: int, timeout: object) -> None:
         if size != runtime.size():
             _refuse("groups of some ranks")
-        super().__init__(rank, size)  # type: ignore[call-overload]
+        super().__init__(rank, size)  # type: ignore[call-arg]
 
     def getBackendName(self) -> str:
         return _BACKEND
@@ -102,14 +102,14 @@ class _Group(dist.ProcessGroup):
             tensor.data.copy_(everyone.allreduce(tensor.detach(), op=reduction(opts.reduceOp)))
         return _done(tensors)
 
-    def allgather(self, outputs: Any, inputs: Any, *_: Any) -> dist.Work:  # type: ignore[override]
+    def allgather(self, outputs: Any, inputs: Any, *_: Any) -> dist.Work:
         for places, tensor in zip(outputs, inputs, strict=True):
             parts = everyone.allgather(tensor.detach().reshape(-1))
             for place, part in zip(places, parts, strict=True):
                 place.data.copy_(part.view(place.shape))
         return _done(outputs)
 
-    def all_gather_single(self, output: Tensor, own: Tensor, *_: Any) -> dist.Work:  # type: ignore[override]
+    def all_gather_single(self, output: Tensor, own: Tensor, *_: Any) -> dist.Work:
         return self.allgather([output.view(self.size(), -1).unbind()], [own])
 
     # Its name before torch 2.13.
@@ -119,7 +119,7 @@ class _Group(dist.ProcessGroup):
 class _NoStore(dist.Store):
     """Another backend would wait here for addresses that never come."""
 
-    def set(self, *_: Any) -> NoReturn:  # type: ignore[override]
+    def set(self, *_: Any) -> NoReturn:
         _refuse("groups on another backend")
 
     get = add = wait = set  # type: ignore[assignment]
