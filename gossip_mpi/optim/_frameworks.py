@@ -37,7 +37,7 @@ def check(optimizer: Optimizer) -> None:
             f"{_ADAPTERS[framework]}."
         )
     _checked.add(optimizer)
-    if runtime.rank() == 0 and _is_kept_equal(optimizer):
+    if runtime.rank() == 0 and runtime.replica_size() == 1 and _is_kept_equal(optimizer):
         _log.warning(
             "DistributedDataParallel already keeps this model equal on all ranks, so %s only adds "
             "traffic. %s.",
