@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from accelerate import Accelerator, data_loader
+from accelerate import Accelerator
+from accelerate.data_loader import SeedableRandomSampler, get_sampler, prepare_data_loader
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DistributedSampler
 
 from gossip_mpi import checkpoint
 from gossip_mpi._adapters import group, models
@@ -83,29 +84,31 @@ class GossipAccelerator(Accelerator):
         return super().prepare_optimizer(optimizer if known else wrapper, device_placement)
 
     def prepare_data_loader(
-        self, loader: Any, device_placement: bool | None = None, slice_fn_for_dispatch: Any = None
+        self, data_loader: Any, device_placement: bool | None = None, *args: Any, **kwargs: Any
     ) -> Any:
-        if getattr(loader, "_is_accelerate_prepared", False):
-            return super().prepare_data_loader(loader)
-        if isinstance(data_loader.get_sampler(loader), ShardSampler | DistributedSampler):
+        if getattr(data_loader, "_is_accelerate_prepared", False):
+            return super().prepare_data_loader(data_loader)
+        sampler, seeds = get_sampler(data_loader), _Seeds()
+        if isinstance(sampler, ShardSampler | DistributedSampler):
             # Accelerate would split this rank's share once more.
-            places = self.device_placement if device_placement is None else device_placement
-            prepared = data_loader.prepare_data_loader(loader, self.device, 1, 0, False, places)
+            moves = self.device_placement if device_placement is None else device_placement
+            prepared = prepare_data_loader(data_loader, self.device, 1, 0, put_on_device=moves)
             self._dataloaders.append(prepared)
         else:
-            prepared = super().prepare_data_loader(loader, device_placement, slice_fn_for_dispatch)
-        if loader.generator is None:
-            # Each pass draws a seed for its workers. From torch's own generator, that would shift
-            # the dropout of a run that resumes in mid-epoch.
-            prepared.base_dataloader.generator = _WorkerSeeds()
-        return self._watch(prepared)
+            if hasattr(sampler, "generator"):
+                sampler.generator = seeds.order
+            prepared = super().prepare_data_loader(data_loader, device_placement, *args, **kwargs)
+        prepared.base_dataloader.generator = seeds.workers
+        return self._watch(prepared, seeds)
 
-    def skip_first_batches(self, dataloader: DataLoader[Any], num_batches: int = 0) -> Any:
-        whole: Any = dataloader
-        whole.set_epoch(whole.iteration)
-        rest = self._watch(super().skip_first_batches(whole, num_batches))
-        whole.iteration += 1
-        return rest
+    def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
+        rest = super().skip_first_batches(dataloader, num_batches)
+        if not hasattr(dataloader, "seeds"):
+            return rest
+        # The copy shares the sampler, but would neither tell it the epoch nor count its own pass.
+        dataloader.set_epoch(dataloader.iteration)
+        dataloader.iteration += 1
+        return self._watch(rest, dataloader.seeds)
 
     @contextlib.contextmanager
     def no_sync(self, model: nn.Module) -> Iterator[None]:
@@ -151,7 +154,7 @@ class GossipAccelerator(Accelerator):
         self._seed = self.dataloader_config.data_seed = saved["seed"]
         for loader, epoch in zip(self._dataloaders, saved["epochs"], strict=False):
             loader.set_epoch(epoch)
-            if isinstance(sampler := loader.get_sampler(), data_loader.SeedableRandomSampler):
+            if isinstance(sampler := loader.get_sampler(), SeedableRandomSampler):
                 sampler.initial_seed = self._seed
         if saved["size"] == runtime.size():
             for i, state in saved["loaders"].items():
@@ -190,15 +193,13 @@ class GossipAccelerator(Accelerator):
             loader.trains = True
         self._replica.apart = True
 
-    def _watch(self, loader: Any) -> Any:
+    def _watch(self, loader: Any, seeds: _Seeds) -> Any:
         """Makes a pass that begins in eval mode, over data that is not trained on, see the mean."""
         begin, end, entered = loader.begin, loader.end, False
 
         def on_begin() -> None:
             nonlocal entered
-            if isinstance(loader.generator, _WorkerSeeds):
-                key = np.random.SeedSequence([self._seed, loader.iteration, runtime.rank()])
-                loader.generator.manual_seed(int(key.generate_state(1)[0]))
+            seeds.set(self._seed, loader.iteration)
             trained = [m for m in self._replica.models if _has_trained_parameters(m)]
             evaluates = not (hasattr(loader, "trains") or all(m.training for m in trained))
             entered = evaluates and self._hold_mean()
@@ -209,7 +210,7 @@ class GossipAccelerator(Accelerator):
             if entered:
                 self._train()
 
-        loader.begin, loader.end = on_begin, on_end
+        loader.begin, loader.end, loader.seeds = on_begin, on_end, seeds
         return loader
 
     def _hold_mean(self) -> bool:
@@ -238,8 +239,20 @@ class _WhenTrained:
         return functools.partial, (dict.get, {})
 
 
-class _WorkerSeeds(torch.Generator):
-    """A loader's generator that is ours to seed."""
+class _Seeds:
+    """A loader's random numbers, which follow from the epoch.
+
+    From torch's own generator, ranks could shuffle differently, and starting a pass in mid-epoch
+    would shift the dropout of a resumed run.
+    """
+
+    def __init__(self) -> None:
+        self.order, self.workers = torch.Generator(), torch.Generator()
+
+    def set(self, seed: int, epoch: int) -> None:
+        for generator, owner in [(self.order, 0), (self.workers, 1 + runtime.rank())]:
+            key = np.random.SeedSequence([seed, epoch, owner])
+            generator.manual_seed(int(key.generate_state(1)[0]))
 
 
 def _is_stateful(loader: Any) -> bool:

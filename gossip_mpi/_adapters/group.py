@@ -28,6 +28,11 @@ def start() -> None:
     runtime.init()
     if in_worker():
         return
+    if runtime.replica_size() > 1:
+        raise GossipError(
+            "the adapters need a whole model on each rank; with gm.replica_mesh(), write the loop "
+            "yourself"
+        )
     rank, size = runtime.rank(), runtime.size()
     if not dist.is_initialized():
         dist.Backend.register_backend(_BACKEND, _Group, devices=["cpu", "cuda"])

@@ -77,10 +77,8 @@ class GossipStrategy(ParallelStrategy):
         super().setup(trainer)
 
     def _setup_model(self, model: torch.nn.Module) -> torch.nn.Module:
-        # Tuners call `validate` inside `fit`.
-        if self.lightning_module.trainer.state.fn == "fit" or model not in self._replica.models:
-            self._replica = models.Replica(self._gossip, "GossipStrategy")
-            self._replica.add(model)
+        self._replica = models.Replica(self._gossip, "GossipStrategy")
+        self._replica.add(model)
         return model
 
     def setup_optimizers(self, trainer: Any) -> None:

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, SubsetRandomSampler
 
 import gossip_mpi as gm
 from gossip_mpi.accelerate import GossipAccelerator
@@ -40,11 +40,12 @@ def step(accelerator, optimizer, net, scheduler, batch, clip=torch.inf, factor=1
         optimizer.zero_grad()
 
 
-@pytest.mark.parametrize("source", ["indexed", "stream", "sharded"])
+@pytest.mark.parametrize("source", ["indexed", "subset", "stream", "sharded"])
 def test_it_follows_the_recursion_and_shows_the_mean(shared_path, source):
     accelerator = GossipAccelerator(gossip=MIX, gradient_accumulation_steps=2)
     sampler = gm.data.ShardSampler(DATA)
     given = {"stream": DataLoader(Stream(), 2), "sharded": DataLoader(DATA, 2, sampler=sampler)}
+    given["subset"] = DataLoader(DATA, 2, sampler=SubsetRandomSampler(range(COUNT)))
     optimizer, net, loader, scheduler = prepare(accelerator, Net(seed=gm.rank()), given.get(source))
     held_out, losses = accelerator.prepare(DataLoader(DATA[:19], 4)), []
     for _ in range(2):
