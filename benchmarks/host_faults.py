@@ -45,6 +45,7 @@ def run(plan, options=()):
     """Returns the accuracy, and the seconds from the fault to the restart and to a new step."""
     with tempfile.TemporaryDirectory() as name, three_hosts(directory := Path(name)) as hosts:
         log, events = directory / "log", directory / "events"
+        log.touch()
         events.touch()
         script = [Path(__file__).with_name("host_fault_job.py"), json.dumps(plan), name, hosts.disk]
         command = [*hosts.on_alpha, *RUN, *options, "--hosts", ",".join(plan["hosts"]), *script]
