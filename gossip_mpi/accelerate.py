@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ from gossip_mpi.optim import Auto
 
 __all__ = ["GossipAccelerator"]
 
+_log = logging.getLogger(__name__)
 # The folder in a checkpoint that holds each rank's own state.
 _RANKS = "ranks"
 
@@ -181,6 +183,8 @@ class GossipAccelerator(Accelerator):
         saved = checkpoint.load(Path(folder, _RANKS), self._stepped(), missing_ok=True)
         if saved and saved["size"] == runtime.size():
             self._replica.load_own_states(saved["models"])
+        elif saved is None and self.is_main_process:
+            _log.warning("%s has no folder %r, so all ranks resume from one state", folder, _RANKS)
         return saved
 
     def _stepped(self) -> dict[str, Any]:
