@@ -29,7 +29,7 @@ model = pretrained = AutoModelForCausalLM.from_pretrained(args.model).to(device)
 with torch.no_grad():
     before = pretrained(held_out, labels=held_out).loss
 optimizer = torch.optim.AdamW(model.train().parameters(), lr=5e-5)
-optimizer = gm.optim.AdaptWithCombine(optimizer, topology="one-peer-exponential")
+optimizer = gm.optim.AdaptWithCombine(optimizer, topology="one-peer-exponential", match_rate=True)
 
 for _, batch in zip(range(args.steps), loader, strict=False):
     optimizer.zero_grad()
