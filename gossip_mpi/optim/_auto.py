@@ -169,6 +169,9 @@ class Auto(GossipOptimizer):
             if any(each != keys[0] for each in keys):
                 state.pop(param, None)
         self._stepper.equalize(None, "Auto")
+        trained = self._stepper.agent.trained()
+        frozen_since = [param for param in self._first if param not in trained]
+        self._team.mean(frozen_since, frozen_since, "Auto")
 
 
 def _takes_the_mean(optimizer: Optimizer) -> bool:
