@@ -13,7 +13,7 @@ from gossip_mpi._ops.survival import atomic
 from gossip_mpi._transport.channel import Channel
 
 _WHAT = "the measurement of the links"
-_BYTES = 1 << 14, 1 << 22
+_BYTES = 1 << 15, 1 << 22
 # A shorter trip says more about a rate limiter's burst, or TCP's slow start, than about the link.
 _SECONDS, _ROUND_TRIPS = 0.04, 2
 
