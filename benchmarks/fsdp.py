@@ -30,6 +30,10 @@ def hybrid():
     return example.sharded(init_device_mesh(gm.device().type, shape, mesh_dim_names=("a", "b")))
 
 
+def within_hosts():
+    return example.sharded(gm.replica_mesh())
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     testbed.add_arguments(parser, "fsdp")
@@ -38,17 +42,18 @@ def main():
     testbed.enter(arguments)
     texts, held_out = example.load_texts()
     contenders = {
-        "DistributedDataParallel, 16 bits": (ddp, None),
-        "FSDP2 with an all-reduce between hosts": (hybrid, None),
-        "FSDP2 with Auto": (lambda: example.sharded(gm.replica_mesh()), gm.optim.Auto),
+        "DistributedDataParallel, 16 bits": (ddp, None, 1),
+        "FSDP2 with an all-reduce between hosts": (hybrid, None, 1),
+        "FSDP2 with Auto": (within_hosts, gm.optim.Auto, 1),
+        "FSDP2 with Auto, 15% more steps": (within_hosts, gm.optim.Auto, 1.15),
     }
-    for name, (build, wrapper) in contenders.items():
+    for name, (build, wrapper, longer) in contenders.items():
         model = build()
         optimizer = torch.optim.AdamW(model.parameters(), example.RATE)
         optimizer = wrapper(optimizer) if wrapper else optimizer
         gm.barrier()
         began = testbed.now()
-        example.train(model, optimizer, texts, arguments.steps)
+        example.train(model, optimizer, texts, round(arguments.steps * longer))
         with gm.averaged(model) if wrapper else torch.no_grad():
             seconds, loss = testbed.now() - began, torch.no_grad()(model)(held_out).item()
         if gm.rank() == 0:

@@ -21,6 +21,12 @@ class _Window(gm.Window):
     # In BlueFog an inbox's associated p starts at 0, even where its tensor starts as a copy.
     _weight_of_a_copy = 0.0
 
+    def _sum(self, terms: list[tuple[float, Tensor]]) -> Tensor:
+        # For a plain mean BlueFog adds and then divides, which rounds less. 16 bits could overflow.
+        if terms[1:] and {w for w, _ in terms} == {1 / len(terms)} and terms[0][1].itemsize > 2:
+            return super()._sum([(1, tensor) for _, tensor in terms]).div_(len(terms))
+        return super()._sum(terms)
+
 
 def win_create(tensor: Tensor, name: str, zero_init: bool = False) -> bool:
     """Every rank calls it. Inboxes start as copies of this rank's tensor, or as zero."""

@@ -62,6 +62,11 @@ def test_a_uniform_average_sums_and_then_divides(bf):
     terms = [values[peer] for peer in (*bf.in_neighbor_ranks(), bf.rank())]
     assert torch.equal(bf.neighbor_allreduce(values[bf.rank()]), sum(terms) / len(terms))
     assert bf.neighbor_allreduce(torch.tensor(6e4).half()) == 6e4
+    bf.win_create(mine := values[bf.rank()].clone(), "mean")
+    bf.win_put(mine, "mean")
+    bf.barrier()
+    assert torch.equal(bf.win_update("mean"), sum(terms[:-1], terms[-1]) / len(terms))
+    bf.win_free("mean")
 
 
 @pytest.mark.ranks(4)

@@ -209,7 +209,7 @@ class Window:
             server.channel.check()
             used = [(factor, server.inboxes[peer]) for peer, factor in factors.items()]
             terms = [(factor, inbox.tensor) for factor, inbox in used if inbox.tensor is not None]
-            total = collectives.weighted_sum([(self_weight, self._tensor), *terms])
+            total = self._sum([(self_weight, self._tensor), *terms])
             if in_place:
                 self._tensor.data.copy_(total)
             if in_place and self._weighs:
@@ -279,6 +279,9 @@ class Window:
         self._last[peer] = self._server.channel.spawn_in(("to", peer), steps)
         self._open = [task for task in (*self._open, self._last[peer]) if not task.done]
         return self._last[peer]
+
+    def _sum(self, terms: list[tuple[float, Tensor]]) -> Tensor:
+        return collectives.weighted_sum(terms)
 
     def _among(self, weights: Weights, side: str, own: float = 1) -> dict[int, float]:
         self._server.channel.check()
