@@ -17,14 +17,11 @@ RUN apt-get update \
     && useradd --create-home --password '*' gossip
 ENV PATH=/opt/venv/bin:$PATH PIP_NO_CACHE_DIR=1
 
-# PyPI's torch brings its own CUDA libraries, and the container runtime brings the driver.
+# Torch brings its own CUDA libraries, and the container runtime brings the driver. For a driver
+# that is older than those, name a version of CUDA: DEVICE=cu126.
 ARG DEVICE=cpu
 COPY scripts/install-torch /tmp/
-RUN case "$DEVICE" in \
-        cpu) /tmp/install-torch python ;; \
-        cuda) pip install "torch>=2.11" ;; \
-        *) echo "DEVICE is '$DEVICE'; give cpu or cuda" >&2; exit 1 ;; \
-    esac
+RUN GOSSIP_MPI_DEVICE="$DEVICE" /tmp/install-torch python
 
 # The packaging files come first, so that a change to the code installs nothing again.
 WORKDIR /app
