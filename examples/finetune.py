@@ -16,8 +16,7 @@ parser.add_argument("--save", help="a folder for the result")
 args = parser.parse_args()
 
 gm.init()
-rank, size = gm.rank(), gm.size()
-device = f"cuda:{rank % torch.cuda.device_count()}" if torch.cuda.is_available() else "cpu"
+rank, size, device = gm.rank(), gm.size(), gm.device()
 
 tokenizer = AutoTokenizer.from_pretrained(args.model)
 tokens = tokenizer("\n".join(topics.values()), return_tensors="pt", verbose=False).input_ids[0]

@@ -16,7 +16,7 @@ args = parser.parse_args()
 
 dist.init_process_group()
 rank, size = dist.get_rank(), dist.get_world_size()
-device = f"cuda:{rank % torch.cuda.device_count()}" if torch.cuda.is_available() else "cpu"
+device = f"cuda:{dist.get_node_local_rank()}" if torch.cuda.is_available() else "cpu"
 
 tokenizer = AutoTokenizer.from_pretrained(args.model)
 tokens = tokenizer("\n".join(topics.values()), return_tensors="pt", verbose=False).input_ids[0]

@@ -7,7 +7,6 @@ import math
 from abc import ABC, abstractmethod
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -82,13 +81,11 @@ class Sign(Codec):
     """One bit for each number, and their mean size."""
 
     def encode(self, flat: Tensor) -> list[Tensor]:
-        bits = np.packbits((flat < 0).cpu().numpy())
-        return [flat.abs().mean().nan_to_num().reshape(1), torch.from_numpy(bits)]
+        return [flat.abs().mean().nan_to_num().reshape(1), packing.to_bits(flat < 0)]
 
     def decode(self, parts: list[Tensor], length: int) -> Tensor:
         size, bits = parts
-        negative = torch.from_numpy(np.unpackbits(bits.cpu().numpy(), count=length).view(bool))
-        return torch.where(negative.to(size.device), -size, size)
+        return torch.where(packing.from_bits(bits, length), -size, size)
 
 
 class Wire:

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gossip_mpi._engine.layout import Bucket, Layout
+from gossip_mpi._transport import library
 
 log = logging.getLogger("gossip_mpi")
 
@@ -64,7 +65,8 @@ class EarlySender:
                 self._fired[number] += 1
                 if self._fired[number] == self._expected[number] and not self._rest:
                     self._ready.append(self._buckets[number])
-            if self._ready and (send := self._send()):
+            # On a GPU this is autograd's own thread.
+            if self._ready and library.may_be_called() and (send := self._send()):
                 with torch.no_grad():
                     send(self._ready)
 

@@ -6,14 +6,14 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
-from gossip_mpi._engine.kernels import Flags
+from gossip_mpi._engine.kernels import Answers, Flags
 from gossip_mpi._engine.layout import Bucket
-from gossip_mpi._engine.mixer import Closing, Inputs, Mixer, Round
+from gossip_mpi._engine.mixer import Closing, Inputs, Mixer, RankMixer, Round
 from gossip_mpi._engine.packing import Flat
 from gossip_mpi._engine.schedule import Turn
 from gossip_mpi._engine.trace import span
 from gossip_mpi._job.ending import UNEVEN_STEPS_CURE
-from gossip_mpi._transport.channel import Activity
+from gossip_mpi._transport.channel import Activity, Task
 
 
 class Writer(Protocol):
@@ -40,6 +40,9 @@ class Exchange:
         self.resent = False
         # This rank's note in the last round that has ended, and those that it heard.
         self.notes: tuple[Sequence[float], dict[int, Sequence[float]]] = (), {}
+        # Where only a GPU knows whether a message is finite, the host need not wait to hear.
+        self._background = mixer if isinstance(mixer, RankMixer) and mixer.on_device else None
+        self._verdict: Task | None = None
 
     def open(self, turn: Turn) -> Round:
         """Begins this round, unless that is done already."""
@@ -62,8 +65,11 @@ class Exchange:
             self._send(bucket)
         return True
 
-    def publish(self, writer: Writer, closing: Closing) -> list[Bucket]:
-        """Makes the message final, or else returns the buckets in which it is not finite."""
+    def publish(self, writer: Writer, closing: Closing, *, ahead: bool = False) -> list[Bucket]:
+        """Makes the message final, or else returns the buckets in which it is not finite.
+
+        If it leaves `ahead` of the step that mixes it in, `verify` may return those instead.
+        """
         assert self.round
         wire, found = self.mixer.wire, {}
         early = [bucket for bucket in self.layout.buckets if bucket in self.sent]
@@ -72,13 +78,15 @@ class Exchange:
             with span("send"):
                 found[bucket] = self._write(bucket, writer)
                 self._send(bucket)
+        if ahead and self._background:
+            self._close_if_finite(self.round, closing, found)
+            return []
         # Users edit gradients after backward in ways that leave no trace.
         with span("send"):
             for bucket in early:
                 sent = wire.blank(bucket, self.round.outbox(bucket))
                 found[bucket] = writer.message(self.fragment[bucket.index], sent, compare=True)
-        Flags.fetch(list(found.values()))
-        if broken := [self.fragment[b.index] for b, flags in found.items() if not flags.finite]:
+        if broken := self._broken(found, Answers(found.values())):
             return broken
         stale = [bucket for bucket in early if found[bucket].differs or not wire.in_place]
         for bucket in stale:
@@ -88,6 +96,14 @@ class Exchange:
         self.round.close(closing, stale)
         self.resent, self._note = bool(stale), closing.note
         return []
+
+    def verify(self) -> list[Bucket]:
+        """The buckets that a GPU has found not to be finite. Call it before the round's end."""
+        verdict, self._verdict = self._verdict, None
+        if not verdict:
+            return []
+        self.mixer.wait([verdict])
+        return verdict.result
 
     def collect(self, finisher: Finisher, *, sends_soon: bool) -> None:
         """Finishes each bucket as it arrives."""
@@ -102,37 +118,50 @@ class Exchange:
     def relay(self, finisher: Finisher, closing: Closing, turn: Turn) -> list[Bucket]:
         """As `collect`, and sends each bucket of the next round at once, so the link stays busy.
 
-        Nothing can take these back, so it returns the ones that are not finite, unsent.
+        It returns the ones that are not finite, unsent, or on a GPU leaves that to `verify`.
         """
         assert self.round
         ending, wire = self.round, self.mixer.wire
         arrivals = self._arrivals(finisher)
-        held: list[tuple[Bucket, Flags]] = []
+        found: dict[Bucket, Flags] = {}
         following = self.mixer.begin(turn.number)
         if self.mixer.interruptible:
             self.mixer.wait([item for b in self.layout.buckets for item in following.busy(b)])
-        following.close(closing)
+        if not self._background:
+            following.close(closing)
         self._note = closing.note
         for bucket, inputs in arrivals:
             ending.recycle(bucket)
             self.mixer.wait(following.busy(bucket))
             with span("mix"):
                 z = wire.blank(bucket, following.outbox(bucket))
-                flags = finisher.finish(self.fragment[bucket.index], inputs, z)
+                found[bucket] = finisher.finish(self.fragment[bucket.index], inputs, z)
                 wire.seal(bucket, z, following.outbox(bucket))
-            if held or flags.on_device or not flags.finite:
-                held.append((bucket, flags))
-            else:
+            if self._background or all(flags.finite for flags in found.values()):
                 with span("send"):
                     following.send(bucket)
         self._announce(turn.step)
         self.round = following
-        Flags.fetch([flags for _, flags in held])
-        if broken := [self.fragment[b.index] for b, flags in held if not flags.finite]:
+        if self._background:
+            self._close_if_finite(following, closing, found)
+            return []
+        return self._broken(found, Answers(found.values()))
+
+    def _close_if_finite(self, round: Round, closing: Closing, found: dict[Bucket, Flags]) -> None:
+        """What has been sent stays provisional until the GPU answers, and for good if need be."""
+        assert self._background
+        answers, self._note = Answers(found.values()), closing.note
+
+        def decide() -> list[Bucket]:
+            if not (broken := self._broken(found, answers)):
+                round.close(closing)
             return broken
-        for bucket, _ in held:
-            following.send(bucket)
-        return []
+
+        self._verdict = self._background.once_open(answers, decide)
+
+    def _broken(self, found: dict[Bucket, Flags], answers: Answers) -> list[Bucket]:
+        answers.fetch()
+        return [self.fragment[bucket.index] for bucket, flags in found.items() if not flags.finite]
 
     def _arrivals(self, finisher: Finisher) -> Iterator[tuple[Bucket, Inputs]]:
         """Waits for the first bucket. If this round is to fail, it has failed by then."""

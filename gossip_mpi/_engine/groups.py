@@ -2,13 +2,15 @@
 
 A bucket has an *owner* in each block, which takes the block's mean, swaps that with the owners in
 the neighboring blocks, and shares the result. So a byte leaves a block once. With a single block
-this is the all-reduce. Members on one host read and write each other's memory.
+this is the all-reduce. Members on one host read and write each other's memory, and
+GPUs do the arithmetic on a side stream.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +20,8 @@ from gossip_mpi._engine.codecs import Wire
 from gossip_mpi._engine.layout import Bucket, Layout
 from gossip_mpi._engine.mixer import NOTE, Closing, Inputs, Pending, RankMixer, Round
 from gossip_mpi._ops import collectives
-from gossip_mpi._transport.channel import Link, Steps, Task, Transfer
+from gossip_mpi._transport import streams
+from gossip_mpi._transport.channel import Gate, Link, Steps, Task, Transfer
 from gossip_mpi._transport.staging import Buffer
 from gossip_mpi.topology import Topology
 
@@ -52,39 +55,50 @@ class GroupMixer(RankMixer):
         if self.near:
             self.outboxes = memories[rank][: len(sizes)]
             self.results = [
-                Buffer(memories[self.members[i % count]][len(sizes) + i // count].tensor[:size])
+                memories[self.members[i % count]][len(sizes) + i // count][:size]
                 for i, size in enumerate(sizes)
             ]
         else:
-            # The progress thread does the reductions, so they are on the host.
-            self.outboxes = self.allocate(self.sizes, on_host=True)
-            self.results = self.allocate(sizes, on_host=True)
+            self.outboxes, self.results = self.allocate(self.sizes), self.allocate(sizes)
+        # For each bucket, each owner's part of this rank's message, and of the result.
+        self.offers = [*map(self._shards, layout.buckets, self.outboxes, self.dtypes)]
+        self.answers = [*map(self._shards, layout.buckets, self.results, self.results_dtypes)]
         self.gains_from_early = not self.near or between.size > 1
         self.tasks: dict[Bucket, Task] = {}
         self._spares: dict[tuple[Bucket, object], Tensor] = {}
+        self._buffers: dict[Tensor, Buffer] = {}
 
     def begin(self, number: int) -> Round:
-        return _Round(self, number)
+        return GroupRound(self, number)
 
-    def shards(self, bucket: Bucket, data: Tensor, dtype: torch.dtype) -> dict[int, Tensor]:
-        """A buffer's part for each owner of the bucket."""
+    def owner(self, bucket: Bucket) -> int:
+        return self.members[bucket.index % len(self.members)]
+
+    def staged(self, tensor: Tensor) -> Buffer:
+        """MPI's way to a tensor that is kept from round to round."""
+        if tensor not in self._buffers:
+            with torch.inference_mode(False):
+                self._buffers[tensor] = Buffer(tensor)
+        return self._buffers[tensor]
+
+    def spare(self, bucket: Bucket, name: object, like: Tensor) -> Tensor:
+        """An owner's buffer that is kept from round to round."""
+        if (bucket, name) not in self._spares:
+            # Another thread may be the next to write it.
+            with torch.inference_mode(False):
+                self._spares[bucket, name] = torch.empty_like(like)
+        return self._spares[bucket, name]
+
+    def _shards(self, bucket: Bucket, data: Tensor, dtype: torch.dtype) -> dict[int, Tensor]:
         if self.near or self.between.size > 1 or not self.wire.plain:
-            return {self.members[bucket.index % len(self.members)]: data.view(dtype)}
+            return {self.owner(bucket): data.view(dtype)}
         # An all-reduce over the network cuts it between all, so that all links carry as much.
         return dict(
             zip(self.members, data.view(dtype).tensor_split(len(self.members)), strict=True)
         )
 
-    def spare(self, bucket: Bucket, name: object, like: Tensor, dtype: torch.dtype) -> Tensor:
-        """An owner's buffer that is kept from round to round."""
-        if (bucket, name) not in self._spares:
-            # Another thread may be the next to write it.
-            with torch.inference_mode(False):
-                self._spares[bucket, name] = torch.empty_like(like, dtype=dtype)
-        return self._spares[bucket, name]
 
-
-class _Round(Round):
+class GroupRound(Round):
     def __init__(self, mixer: GroupMixer, number: int) -> None:
         self._mixer, self._buckets = mixer, mixer.layout.buckets
         self.gains_from_early = mixer.gains_from_early
@@ -98,7 +112,7 @@ class _Round(Round):
         return [self._mixer.tasks[bucket]] if bucket in self._mixer.tasks else []
 
     def outbox(self, bucket: Bucket) -> Tensor:
-        return self._mixer.outboxes[bucket.index].tensor
+        return self._mixer.outboxes[bucket.index]
 
     def send(self, bucket: Bucket) -> None:
         self._start(bucket, True, self._sources)
@@ -122,17 +136,29 @@ class _Round(Round):
         self.used = flags[len(self._buckets) :].astype(bool).tolist()
         for bucket in self._buckets:
             again = [peer for peer in self._sources if heard[peer][_NOTE_BYTES + bucket.index]]
-            if flags[bucket.index] or again:
-                self._start(bucket, bool(flags[bucket.index]), again)
+            self._make_final(bucket, bool(flags[bucket.index]), again)
         if mixer.interruptible:
             mixer.wait(self.in_flight())
         for bucket in self._buckets:
-            mixer.wait([self._tasks[bucket]])
-            mixed = mixer.results[bucket.index].admit().view(mixer.results_dtypes[bucket.index])
-            yield (
-                bucket,
-                Inputs(mixer.wire.read(bucket, self.outbox(bucket)), [(self._rate, mixed)]),
-            )
+            self._take_result(bucket)
+            own = mixer.wire.read(bucket, self.outbox(bucket))
+            yield bucket, Inputs(own, [(self._rate, self._result(bucket))])
+
+    def _make_final(self, bucket: Bucket, stale: bool, again: Collection[int]) -> None:
+        if stale or again:
+            self._start(bucket, stale, again)
+
+    def _take_result(self, bucket: Bucket) -> None:
+        self._mixer.wait([self._tasks[bucket]])
+        for shard in self._of_others(self._mixer.answers, bucket).values():
+            self._mixer.staged(shard).admit()
+
+    def _result(self, bucket: Bucket) -> Tensor:
+        return self._mixer.results[bucket.index].view(self._mixer.results_dtypes[bucket.index])
+
+    def _of_others(self, shards: list[dict[int, Tensor]], bucket: Bucket) -> dict[int, Tensor]:
+        owners = shards[bucket.index]
+        return {peer: owners[peer] for peer in self._mixer.others if peer in owners}
 
     def _settle(self, own: np.ndarray) -> Steps:
         """Returns the flags that any member has raised, and what each rank has said."""
@@ -147,62 +173,100 @@ class _Round(Round):
         return flags, heard
 
     def _start(self, bucket: Bucket, reduce: bool, sources: Collection[int]) -> None:
-        mixer = self._mixer
-        # The result needs no gate of its own: the copy below is queued behind its last use.
-        mixer.results[bucket.index].vacate()
-        gate = mixer.outboxes[bucket.index].export()
-        task = mixer.channel.spawn(self._mix(bucket, reduce, sources), bucket.index, gate)
-        self._tasks[bucket] = mixer.tasks[bucket] = task
+        offers = self._of_others(self._mixer.offers, bucket) if reduce else {}
+        # When the gate opens, the GPU has also read the last result for the last time.
+        gate = streams.mark(bucket.device)
+        for shard in offers.values():
+            gate = self._mixer.staged(shard).export()
+        self._spawn(bucket, self._mix(bucket, offers, reduce, sources), gate)
 
-    def _mix(self, bucket: Bucket, reduce: bool, sources: Collection[int]) -> Steps:
+    def _spawn(self, bucket: Bucket, steps: Steps, gate: Gate | None) -> None:
+        task = self._mixer.channel.spawn(steps, bucket.index, gate)
+        self._tasks[bucket] = self._mixer.tasks[bucket] = task
+
+    def _mix(
+        self, bucket: Bucket, offers: dict[int, Tensor], reduce: bool, sources: Collection[int]
+    ) -> Steps:
         """A second run redoes the mean if `reduce`, and takes new messages from `sources`."""
-        mixer, link = self._mixer, Link(self._mixer.channel, bucket.index)
-        rank, wire = mixer.world.rank, mixer.dtypes[bucket.index]
-
-        own = mixer.shards(bucket, mixer.outboxes[bucket.index].wire, wire)
-        results = mixer.shards(
-            bucket, mixer.results[bucket.index].wire, mixer.results_dtypes[bucket.index]
-        )
-        owners = [peer for peer in mixer.others if peer in results]
-
-        def swap(give: dict[int, Tensor], take: dict[int, Tensor]) -> list[Transfer]:
-            # In shared memory, an empty message says that the numbers are in place.
-            return [link.receive(bytearray() if mixer.near else t, p) for p, t in take.items()] + [
-                link.send(b"" if mixer.near else t, p) for p, t in give.items()
-            ]
-
-        offers = {peer: own[peer] for peer in owners if reduce}
-        answers = {peer: results[peer] for peer in owners}
-        if rank not in results:
+        mixer, rank = self._mixer, self._mixer.world.rank
+        swap = functools.partial(self._swap, bucket, in_place=bool(mixer.near))
+        answers = self._of_others(mixer.answers, bucket)
+        if rank not in mixer.answers[bucket.index]:
             yield swap(offers, answers)
             return
-        result = results[rank]
-        spare = functools.partial(mixer.spare, bucket, like=result)
-        message = functools.partial(mixer.spare, bucket, like=own[rank], dtype=wire)
-        numbers = functools.partial(mixer.wire.numbers, bucket)
-        mean = spare("mean", dtype=result.dtype) if mixer.between.size > 1 else result
-        if reduce:
+        own, result = mixer.offers[bucket.index][rank], mixer.answers[bucket.index][rank]
+        gossips = mixer.between.size > 1
+        with aside(bucket):
+            mean = mixer.spare(bucket, "mean", result) if gossips else result
             parts = {
-                peer: mixer.near[peer][bucket.index].wire.view(wire)
+                peer: mixer.near[peer][bucket.index].view(own.dtype)
                 if mixer.near
-                else message(peer)
+                else mixer.spare(bucket, peer, own)
                 for peer in mixer.others
             }
+
+        @aside(bucket)
+        def take_mean() -> None:
+            for part in parts.values() if not mixer.near else ():
+                mixer.staged(part).admit()
+            terms = [mixer.wire.numbers(bucket, parts.get(peer, own)) for peer in mixer.members]
+            collectives.reduce(terms, "mean", mean, len(terms))
+
+        if reduce:
             yield swap(offers, parts)
-            terms = [parts.get(peer, own[rank]) for peer in mixer.members]
-            yield lambda: collectives.reduce([*map(numbers, terms)], "mean", mean, len(terms))
-        if mean is not result:
-            sent = mean if mean.dtype == wire else message("sent")
-            if sent is not mean:
-                yield lambda: mixer.wire.read(bucket, sent).copy_(mean)
-            inbox = {peer: message(("from", i)) for i, peer in enumerate(self._sources)}
-            asked = {peer: inbox[peer] for peer in sources}
-            yield from collectives.swap(link, sent, self._destinations if reduce else (), asked)
-            scratch = spare("scratch", dtype=result.dtype) if len(inbox) > 1 else result
+            yield take_mean
+        if gossips:
+            yield from self._gossip(bucket, mean, reduce, sources)
+        yield swap(dict.fromkeys(mixer.others, result), answers, computed=result)
 
-            def gossip() -> None:
-                theirs = [(weight, numbers(inbox[peer])) for peer, weight in self._sources.items()]
-                collectives.pull(numbers(sent), theirs, result, scratch).add_(mean)
+    def _gossip(self, bucket: Bucket, mean: Tensor, sends: bool, sources: Collection[int]) -> Steps:
+        """Makes the result from the block's mean, and those of the blocks of `sources`."""
+        mixer, result = self._mixer, self._result(bucket)
+        own = mixer.offers[bucket.index][mixer.world.rank]
+        numbers = functools.partial(mixer.wire.numbers, bucket)
+        with aside(bucket):
+            sent = mean if mean.dtype == own.dtype else mixer.spare(bucket, "sent", own)
+            inbox = {p: mixer.spare(bucket, ("from", i), own) for i, p in enumerate(self._sources)}
+            scratch = mixer.spare(bucket, "scratch", result) if len(inbox) > 1 else result
 
-            yield gossip
-        yield swap(dict.fromkeys(mixer.others, result), answers)
+        @aside(bucket)
+        def round_for_the_wire() -> None:
+            mixer.wire.read(bucket, sent).copy_(mean)
+
+        @aside(bucket)
+        def pull() -> None:
+            for peer in sources:
+                mixer.staged(inbox[peer]).admit()
+            theirs = [(weight, numbers(inbox[peer])) for peer, weight in self._sources.items()]
+            collectives.pull(numbers(sent), theirs, result, scratch).add_(mean)
+
+        if sent is not mean:
+            yield round_for_the_wire
+        give = dict.fromkeys(self._destinations if sends else (), sent)
+        yield self._swap(bucket, give, {peer: inbox[peer] for peer in sources}, computed=sent)
+        yield pull
+
+    def _swap(
+        self,
+        bucket: Bucket,
+        give: Mapping[int, Tensor],
+        take: Mapping[int, Tensor],
+        *,
+        computed: Tensor | None = None,
+        in_place: bool = False,
+    ) -> list[Transfer]:
+        """What it gives has been exported, or else has just been `computed` on the side stream."""
+        link, staged = Link(self._mixer.channel, bucket.index), self._mixer.staged
+        if in_place:
+            # In shared memory, an empty message says that the numbers are there.
+            return [link.receive(bytearray(), p) for p in take] + [link.send(b"", p) for p in give]
+        with aside(bucket):
+            gate = staged(computed).export() if computed is not None and give else None
+            return [
+                link.receive(staged(t).wire, p, staged(t).vacate()) for p, t in take.items()
+            ] + [link.send(staged(t).wire, p, gate) for p, t in give.items()]
+
+
+def aside(bucket: Bucket) -> Any:
+    """Goes around, or decorates, what a task asks of the GPU."""
+    return streams.using(streams.side(bucket.device, streams.REDUCE))

@@ -7,7 +7,8 @@ and operations that `symbols.py` cannot record.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import cmath
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -19,6 +20,7 @@ from gossip_mpi._engine.packing import BLOCK, Flat, Packed
 from gossip_mpi._engine.symbols import Recording, Symbol
 from gossip_mpi._engine.vector import DIFFERS, NOT_FINITE, Program
 from gossip_mpi._ops.collectives import wide
+from gossip_mpi._transport.streams import Reading
 
 _PLAIN = Tensor, torch.nn.Parameter
 
@@ -48,7 +50,7 @@ class Frame(Protocol):
 
 
 class Flags:
-    """What a pass found out about its message. A GPU's answers stay there until `fetch`."""
+    """What a pass found out about its message. A GPU's findings come through `Answers`."""
 
     def __init__(self) -> None:
         self.bits = 0
@@ -62,14 +64,35 @@ class Flags:
     def differs(self) -> bool:
         return bool(self.bits & DIFFERS)
 
-    @staticmethod
-    def fetch(many: Sequence[Flags]) -> None:
-        """Reads all answers with one wait."""
-        pending = [(flags, answer) for flags in many for answer in flags.on_device]
-        if pending:
-            answers = torch.stack([answer.to(pending[0][1].device) for _, answer in pending])
-            for (flags, _), bits in zip(pending, answers.tolist(), strict=True):
-                flags.bits, flags.on_device = flags.bits | bits, []
+    def note(self, finding: bool | complex) -> None:
+        """Takes in whether a part of the message differs, or the sum of its numbers."""
+        if isinstance(finding, bool):
+            self.bits |= DIFFERS * finding
+        elif not cmath.isfinite(finding):
+            self.bits |= NOT_FINITE
+
+
+class Answers:
+    """Findings on their way from a GPU into their flags. It serves as a gate too."""
+
+    def __init__(self, many: Iterable[Flags]) -> None:
+        kinds: dict[Hashable, list[tuple[Flags, Tensor]]] = {}
+        for flags in many:
+            for finding in flags.on_device:
+                kinds.setdefault((finding.device, finding.dtype), []).append((flags, finding))
+        self._readings = {
+            Reading(torch.stack([finding for _, finding in kind])): [flags for flags, _ in kind]
+            for kind in kinds.values()
+        }
+
+    def query(self) -> bool:
+        return all(reading.query() for reading in self._readings)
+
+    def fetch(self) -> None:
+        """The last comes first, so that the host waits only once."""
+        for reading, owners in reversed(self._readings.items()):
+            for flags, finding in zip(owners, reading.values(), strict=True):
+                flags.note(finding)
 
 
 class Pass:
@@ -139,13 +162,15 @@ def _addressable(tensor: Tensor, dtype: torch.dtype, piece: Piece) -> bool:
 
 
 def _blocks(bucket: Bucket, pieces: list[Piece]) -> Iterator[list[Piece]]:
-    """Packs small neighboring pieces. That costs two copies, and saves a launch for each."""
+    """Packs neighboring pieces, on the CPU only small ones. It costs copies, and saves launches."""
     block: list[Piece] = []
+    on_cpu = bucket.device.type == "cpu"
+    small, most = (bucket.limit // 8, bucket.limit) if on_cpu else (bucket.length, bucket.length)
     for piece in pieces:
         if block and not (
-            max(piece.length, block[0].length) <= bucket.limit // 8
+            max(piece.length, block[0].length) <= small
             and piece.start < block[-1].start + block[-1].length + bucket.align
-            and piece.start + piece.length - block[0].start <= bucket.limit
+            and piece.start + piece.length - block[0].start <= most
         ):
             yield block
             block = []
@@ -220,13 +245,20 @@ class _Tensors:
         else:
             tested = rounded = value.to(out.dtype) if compare else out.copy_(value)
         # A sum is finite only if every term is, and far cheaper than asking each.
-        bits = (~tested.sum(dtype=wide(tested.dtype)).isfinite()).byte()
+        findings = [tested.sum(dtype=wide(tested.dtype))]
         if compare:
-            bits.add_((rounded.view(torch.uint8) != out.view(torch.uint8)).any(), alpha=DIFFERS)
-        if bits.is_cpu:
-            self._flags.bits |= int(bits)
-        else:
-            self._flags.on_device.append(bits)
+            findings.append((_as_bits(rounded) != _as_bits(out)).any())
+        for finding in findings:
+            if finding.is_cpu:
+                self._flags.note(finding.item())
+            else:
+                self._flags.on_device.append(finding)
 
     def _parts(self, column: Any) -> list[Tensor]:
         return [piece.of(column.of(piece.param)) for piece in self._block]
+
+
+def _as_bits(flat: Tensor) -> Tensor:
+    return flat.view(
+        {1: torch.int8, 2: torch.int16, 4: torch.int32}.get(flat.itemsize, torch.int64)
+    )

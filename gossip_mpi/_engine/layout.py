@@ -24,6 +24,9 @@ BUCKET_BYTES = (1 << 18, 1 << 25)
 # Temporaries are a piece long, so a piece is a small part of the model, within these bounds.
 PIECES = 32
 PIECE_NUMBERS = (1 << 17, 1 << 21)
+# A GPU takes a whole bucket in each launch, so there temporaries are a bucket long.
+DEVICE_BUCKETS = 10
+DEVICE_BUCKET_BYTES = (40 << 20, 1 << 29)
 
 
 class Entry(NamedTuple):
@@ -79,6 +82,9 @@ class Layout:
         self._limit = _within(PIECE_NUMBERS, sum(param.numel() for param in self.params) // PIECES)
         nbytes = sum(param.nbytes for param in self.params)
         self._target = _within(BUCKET_BYTES, nbytes // fragments // BUCKETS)
+        if not all(param.is_cpu for param in self.params):
+            self._target = _within(DEVICE_BUCKET_BYTES, nbytes // fragments // DEVICE_BUCKETS)
+            self._limit = self._target // 16
         self._align, entries = align, entries[::-1]
         self.fragments = (
             self._deal(entries, fragments)

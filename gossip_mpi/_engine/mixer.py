@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +19,7 @@ from gossip_mpi._engine.trace import UNOBSERVED, span
 from gossip_mpi._job import runtime
 from gossip_mpi._job.ending import UNEVEN_STEPS_CURE
 from gossip_mpi._transport import shared, staging
-from gossip_mpi._transport.channel import Activity, Link, Task, Transfer
+from gossip_mpi._transport.channel import Activity, Gate, Link, Steps, Task, Transfer
 
 Pending = Sequence[Transfer | Task]
 
@@ -119,6 +119,7 @@ class RankMixer(Mixer):
         super().__init__(layout, wire)
         self.world = runtime.world()
         self.interruptible = self.world.recovery.enabled
+        self.on_device = any(bucket.device.type != "cpu" for bucket in layout.buckets)
         count = len(layout.buckets)
         self.channel = self.world.open_channel(count + 2)
         self.channel.buckets = count
@@ -141,30 +142,33 @@ class RankMixer(Mixer):
     def fail(self, reason: str) -> None:
         self.channel.close(reason)
 
-    def allocate(self, sizes: Sequence[int], *, on_host: bool = False) -> list[staging.Buffer]:
-        """A buffer of bytes for each bucket."""
+    def once_open(self, gate: Gate, action: Callable[[], object]) -> Task:
+        """Runs a short action in the background."""
+
+        def steps() -> Steps:
+            yield ()
+            return action()
+
+        return self.channel.spawn(steps(), self.releases.tag, gate)
+
+    def allocate(self, sizes: Sequence[int]) -> list[Tensor]:
+        """So many bytes for each bucket, on its device."""
         devices = [bucket.device for bucket in self.layout.buckets]
         # NumPy asks Linux for huge pages, which makes passes over the model faster.
         room = [size * (device.type == "cpu") for size, device in zip(sizes, devices, strict=True)]
         raw = np.zeros(_padded(room)[-1] + _CACHE_LINE, np.uint8)
         on_cpu = _cut(torch.from_numpy(raw[-raw.ctypes.data % _CACHE_LINE :]), room)
         return [
-            staging.Buffer(
-                part if device.type == "cpu" else part.new_zeros(size, device=device),
-                on_host=on_host,
-            )
+            part if device.type == "cpu" else part.new_zeros(size, device=device)
             for part, size, device in zip(on_cpu, sizes, devices, strict=True)
         ]
 
-    def share(self, sizes: Sequence[int]) -> dict[int, list[staging.Buffer]]:
-        """Buffers of these sizes of each rank on this host, or nothing. All of them call it."""
-        if staging.forced() or any(bucket.device.type != "cpu" for bucket in self.layout.buckets):
+    def share(self, sizes: Sequence[int]) -> dict[int, list[Tensor]]:
+        """Bytes in these sizes of each rank on this host, or nothing. All of them call it."""
+        if staging.forced() or self.on_device:
             return {}
         memories = shared.share(self.releases, _padded(sizes)[-1], self.activity)
-        return {
-            peer: list(map(staging.Buffer, _cut(memory, sizes)))
-            for peer, memory in memories.items()
-        }
+        return {peer: _cut(memory, sizes) for peer, memory in memories.items()}
 
 
 def _padded(sizes: Sequence[int]) -> list[int]:

@@ -35,10 +35,10 @@ class NeighborMixer(RankMixer):
         # A delayed message is written while near ranks still read the one before.
         turns = min(max(1 + delayed, _SPARE_BYTES // max(1, sum(self.sizes))), _MOST_OUTBOXES)
         self.near = {
-            peer: [buffers[turn * count :][:count] for turn in range(turns)]
-            for peer, buffers in (self.share(self.sizes * turns) if share else {}).items()
+            peer: [[*map(Buffer, memory[turn * count :][:count])] for turn in range(turns)]
+            for peer, memory in (self.share(self.sizes * turns) if share else {}).items()
         }
-        self.outboxes = self.near.pop(self.world.rank, []) or [self.allocate(self.sizes)]
+        self.outboxes = self.near.pop(self.world.rank, []) or [self.buffers()]
         # For each outbox and bucket, the transfers that end when its last message has been read.
         self.readers: list[list[list[Transfer]]] = [[[] for _ in self.sizes] for _ in self.outboxes]
         self.inboxes: list[list[Buffer]] = []
@@ -51,6 +51,9 @@ class NeighborMixer(RankMixer):
 
     def begin(self, number: int) -> Round:
         return _Round(self, number, next(self._turns))
+
+    def buffers(self) -> list[Buffer]:
+        return [*map(Buffer, self.allocate(self.sizes))]
 
 
 @dataclass
@@ -78,7 +81,7 @@ class _Round(Round):
         self._far = [peer for peer in destinations if peer not in mixer.near]
         self.gains_from_early = bool(self._far)
         while len(mixer.inboxes) < len(sources.keys() - mixer.near.keys()):
-            mixer.inboxes.append(mixer.allocate(mixer.sizes))
+            mixer.inboxes.append(mixer.buffers())
         inboxes, self._sources = iter(mixer.inboxes), []
         for peer, weight in sources.items():
             buffers = mixer.near[peer][turn] if peer in mixer.near else next(inboxes)

@@ -6,8 +6,10 @@ j + 32. Packing what was unpacked gives the same numbers, which checkpoints rely
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -64,6 +66,25 @@ def quantized(blocks: Tensor, kind: Bits) -> tuple[Tensor, Tensor]:
     peaks = blocks.abs().amax(1, keepdim=True)
     scales = peaks.div_(kind.largest).clamp_(min=LEAST_SCALE).bfloat16()
     return scales, (blocks / scales).round_().to(torch.int8)
+
+
+def to_bits(mask: Tensor) -> Tensor:
+    """Eight booleans to a byte, the first in its highest bit."""
+    if mask.is_cpu:
+        return torch.from_numpy(np.packbits(mask.numpy()))
+    rows = torch.nn.functional.pad(mask.view(torch.uint8), (0, -len(mask) % 8)).view(-1, 8)
+    return (rows * _bit_values(mask.device)).sum(1, dtype=torch.uint8)
+
+
+def from_bits(data: Tensor, length: int) -> Tensor:
+    if data.is_cpu:
+        return torch.from_numpy(np.unpackbits(data.numpy(), count=length).view(bool))
+    return (data[:, None] & _bit_values(data.device)).view(-1)[:length].bool()
+
+
+@functools.cache
+def _bit_values(device: torch.device) -> Tensor:
+    return torch.tensor([128 >> place for place in range(8)], dtype=torch.uint8, device=device)
 
 
 # A message, as the kernels read and write it.

@@ -147,6 +147,8 @@ def leave(world: World, cause: BaseException | None = None) -> str | None:
             fate.tell(fate.FINISHED)
         else:
             _drain(world)
+            for action in world.once_all_have_left:
+                action()
     except GossipError as error:
         _abort(str(error))
     finally:

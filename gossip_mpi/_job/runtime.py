@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
+from gossip_mpi._job import device as devices
 from gossip_mpi._job import launch_check
-from gossip_mpi._job.device import choose_device
 from gossip_mpi._job.workers import PLACE, in_worker
 from gossip_mpi.errors import GossipError
 
@@ -29,8 +29,8 @@ _comm: Any = None
 # This rank's `Circle`, once replicas have several ranks, and whether `world` now stands for it.
 _circle: Any = None
 _across = ContextVar("across replicas", default=False)
-# A model stays on its GPU when ranks are renumbered.
-_first_local_rank: int | None = None
+# Which of the host's cards is this rank's. A model stays on it when ranks are renumbered.
+_card: int | None = None
 
 
 def init(comm: Any = None, *, timeout: float = 1800, survive: bool = False) -> None:
@@ -42,8 +42,10 @@ def init(comm: Any = None, *, timeout: float = 1800, survive: bool = False) -> N
         timeout: the seconds after which a wait for another rank raises `GossipError`.
         survive: go on when other ranks die, as under `gossip-mpi run --survive`. It needs
             Open MPI 5, and flags for mpiexec: see docs/reliability.md.
+
+    With GOSSIP_MPI_REQUIRE_GPU=1 it raises `GossipError` unless this rank can use a GPU.
     """
-    global _world, _comm, _first_local_rank
+    global _world, _comm, _card
     timeout = float(os.environ.get(TIMEOUT, timeout))
     survive = survive or os.environ.get(SURVIVE) == "1"
     if not timeout > 0:
@@ -66,6 +68,12 @@ def init(comm: Any = None, *, timeout: float = 1800, survive: bool = False) -> N
 
     if comm is not None and not (isinstance(comm, library.MPI.Intracomm) and comm):
         raise TypeError(f"comm is {comm!r}; give an mpi4py intracommunicator that has this rank")
+    card = devices.launchers_local_rank()
+    if devices.is_required():
+        devices.check_usable(card or 0)
+    elif library.takes_device_memory() and card is not None:
+        # An MPI that reads device memory binds to the card that is current as it starts.
+        devices.choose_device(card)
     library.start(max(timeout, _LEAST_START_SECONDS), lambda: fate.tell(fate.ABORTING, 1))
     launch_check.check_world(library.MPI.COMM_WORLD.Get_size(), library.version())
     _comm = library.MPI.COMM_WORLD if comm is None else comm
@@ -74,7 +82,11 @@ def init(comm: Any = None, *, timeout: float = 1800, survive: bool = False) -> N
         if library.thread_level() != "multiple":
             raise GossipError("surviving needs MPI_THREAD_MULTIPLE; let gm.init() start MPI")
     _world = World(_comm, timeout, survive)
-    _first_local_rank = local_rank()
+    # Each group of a job that is split up counts its local ranks from 0.
+    is_part = _world.size < library.MPI.COMM_WORLD.Get_size()
+    _card = card if is_part and card is not None else local_rank()
+    if devices.is_required():
+        device()
     ending.install(_world)
     _publish_place()
     _world.recovery.on_loss(_publish_place)
@@ -116,8 +128,12 @@ def local_size() -> int:
 
 
 def device() -> torch.device:
-    """One of the host's GPUs, by local rank, or else the CPU. A rank may call it alone."""
-    return choose_device(local_rank() if _first_local_rank is None else _first_local_rank)
+    """One of the host's GPUs, by local rank, or else the CPU. A rank may call it alone.
+
+    The GPU becomes torch's current device. If the job was given GPUs and torch can use none, it
+    logs a warning that says why.
+    """
+    return devices.choose_device(local_rank() if _card is None else _card)
 
 
 def world() -> World:

@@ -56,10 +56,12 @@ class Watchdog:
             self.discard(peer, tag)
 
     def discard(self, peer: int, tag: int) -> None:
-        status = MPI.Status()
-        with self._world.progress.guard():
-            while message := self._world.comm.Improbe(peer, tag, status):
-                self._housekeeping.append(message.Irecv(bytearray(status.Get_count())))
+        status, progress = MPI.Status(), self._world.progress
+        everywhere = [(comm, tag) for comm in progress.comms]
+        with progress.guard():
+            for comm, own in everywhere if tag == MPI.ANY_TAG else [progress.locate(tag)]:
+                while message := comm.Improbe(peer, own, status):
+                    self._housekeeping.append(message.Irecv(bytearray(status.Get_count())))
 
     def settled(self) -> bool:
         self._world.progress.test(self._housekeeping)

@@ -22,7 +22,7 @@ log = logging.getLogger("gossip_mpi")
 
 class World(Place):
     def __init__(self, comm: MPI.Intracomm, timeout: float, survive: bool = False) -> None:
-        super().__init__(_duplicate(comm, timeout), timeout, survive)
+        super().__init__(_duplicate(comm, timeout, "gm.init()"), timeout, survive)
         self.watchdog = Watchdog(self)
         self.recovery = Recovery(self, self.watchdog)
         self._poller = Poller(self, self.watchdog, self.recovery)
@@ -31,7 +31,7 @@ class World(Place):
         # The steps of asynchronous optimizers, whose number may differ by rank.
         self.free_steps = 0
         self.raised = False
-        self.last_tag: int = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 0
+        self.once_all_have_left: list[Callable[[], object]] = []
 
         self.thread: threading.Thread | None = None
         if self.size > 1 and library.thread_level() == "multiple":
@@ -62,8 +62,11 @@ class World(Place):
         """Every rank must call this, in the same order."""
         self.check()
         self.recovery.check_era()
-        if self.next_tag + tags > self.last_tag:
-            raise GossipError("this job has used up MPI's message tags; build fewer optimizers")
+        # A tag is never used again, since a late message of its first user could still come.
+        while self.next_tag + tags > len(self.progress.comms) * (self.progress.last_tag + 1):
+            if self.recovery.enabled:  # A loss revokes the first communicator only.
+                raise GossipError("this job has used up MPI's message tags; build fewer optimizers")
+            self.progress.comms.append(_duplicate(self.comm, self.timeout, "opening a channel"))
         channel = kind(self, self.next_tag)
         with self.progress.lock:
             self.channels.append(channel)
@@ -102,14 +105,14 @@ class World(Place):
             self.waiting = outer
 
 
-def _duplicate(comm: MPI.Intracomm, timeout: float) -> MPI.Intracomm:
+def _duplicate(comm: MPI.Intracomm, timeout: float, what: str) -> MPI.Intracomm:
     duplicate, request = comm.Idup()
     began = time.monotonic()
     while not request.Test():
         waited = time.monotonic() - began
         if waited > timeout:
             raise GossipError(
-                f"rank {comm.Get_rank()} has waited {waited:.0f} s in gm.init(), which every "
+                f"rank {comm.Get_rank()} has waited {waited:.0f} s in {what}, which every "
                 "rank of the communicator must call."
             )
         time.sleep(pace.pause(waited))

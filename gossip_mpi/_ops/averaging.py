@@ -43,7 +43,7 @@ def differing(tensors: Sequence[Tensor], what: str) -> list[Tensor]:
 def means(
     tensors: Sequence[Tensor], what: str, weight: float = 1.0
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each tensor with its mean, on the host. Integers are rounded; equal numbers stay exact."""
+    """Each tensor with its mean. Integers are rounded; equal numbers stay exact."""
     for batch in batches(tensors, what):
         own = packed(batch)
         inexact = own.is_floating_point() or own.is_complex()
@@ -121,7 +121,8 @@ def batches(tensors: Sequence[Tensor], what: str) -> Iterator[list[Tensor]]:
 
 
 def packed(batch: list[Tensor]) -> Tensor:
-    return torch.cat([tensor.detach().reshape(-1).cpu() for tensor in batch])
+    """On the host. They leave a device together, since the host waits for each copy."""
+    return torch.cat([tensor.detach().reshape(-1).to(batch[0].device) for tensor in batch]).cpu()
 
 
 def assign(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
@@ -134,7 +135,7 @@ def assign(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
 
 
 def _unpacked(flat: Tensor, batch: list[Tensor]) -> list[Tensor]:
-    parts = flat.split([tensor.numel() for tensor in batch])
+    parts = flat.to(batch[0].device).split([tensor.numel() for tensor in batch])
     return [part.view(tensor.shape) for tensor, part in zip(batch, parts, strict=True)]
 
 

@@ -86,7 +86,7 @@ def _calls_of(job: object) -> Calls:
 def named_calls() -> Calls:
     """Every rank calls this at one point, before its first call with a name."""
     calls()
-    return Calls(min(_MOST_NAMED_LANES, runtime.world().last_tag // 2))
+    return Calls(min(_MOST_NAMED_LANES, runtime.world().progress.last_tag // 2))
 
 
 def call(

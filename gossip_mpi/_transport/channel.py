@@ -121,7 +121,7 @@ class Channel:
         gate: Gate | None = None,
         after: Sequence[Transfer] = (),
     ) -> Transfer:
-        """Starts sending a contiguous tensor or array, which must not change until it is done."""
+        """Starts sending a contiguous tensor or array, or a list of them. None may change yet."""
         return self._post(memory, Route(peer, self.first_tag + tag, True), gate, after)
 
     def receive(
@@ -182,8 +182,8 @@ class Link(NamedTuple):
     channel: Channel
     tag: int
 
-    def send(self, memory: Any, peer: int) -> Transfer:
-        return self.channel.send(memory, peer, self.tag)
+    def send(self, memory: Any, peer: int, gate: Gate | None = None) -> Transfer:
+        return self.channel.send(memory, peer, self.tag, gate)
 
-    def receive(self, memory: Any, peer: int) -> Transfer:
-        return self.channel.receive(memory, peer, self.tag)
+    def receive(self, memory: Any, peer: int, gate: Gate | None = None) -> Transfer:
+        return self.channel.receive(memory, peer, self.tag, gate)

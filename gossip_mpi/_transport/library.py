@@ -46,6 +46,8 @@ if TYPE_CHECKING:
 else:
     MPI = _Unloaded()
 
+# With "0" MPI gets device pointers, and with "1" even CPU tensors are staged.
+STAGING = "GOSSIP_MPI_STAGING"
 # Without the second, the survivors would wait for the dead in Finalize.
 SURVIVAL_FLAGS = "--with-ft", "ulfm", "--mca", "async_mpi_finalize", "1"
 
@@ -125,8 +127,18 @@ def thread_level() -> str:
     return names[MPI.Query_thread()]
 
 
+def may_be_called() -> bool:
+    """Whether this thread may call MPI while no other does."""
+    return MPI.Query_thread() >= MPI.THREAD_SERIALIZED or MPI.Is_thread_main()
+
+
+def takes_device_memory() -> bool:
+    """Only the user can tell: `accepts_cuda` describes the build, and not the transport in use."""
+    return os.environ.get(STAGING) == "0"
+
+
 def accepts_cuda() -> bool:
-    """Whether MPI says that it takes device pointers. One that cannot be asked is taken not to."""
+    """Whether MPI says that it was built for CUDA. One that cannot be asked is taken not to be."""
     with contextlib.suppress(AttributeError):
         return bool(_function("MPIX_Query_cuda_support")())
     return False

@@ -22,10 +22,15 @@ _EAGER_BYTES = 1 << 10
 _BUSY_SECONDS = 100e-6
 
 
-def _bytes_of(memory: Any) -> MPI.buffer:
+def _parts_of(memory: Any) -> list[MPI.buffer]:
+    """A message for MPI each. They do not keep a tensor alive."""
+    if isinstance(memory, list):
+        return [part for segment in memory for part in _parts_of(segment)]
     if hasattr(memory, "data_ptr"):
-        return MPI.buffer.fromaddress(memory.data_ptr(), memory.nbytes)
-    return MPI.buffer(memory)
+        data = MPI.buffer.fromaddress(memory.data_ptr(), memory.nbytes)
+    else:
+        data = MPI.buffer(memory)
+    return [data[at : at + PART_BYTES] for at in range(0, max(len(data), 1), PART_BYTES)]
 
 
 def _dropped(owner: Transfer | Task) -> bool:
@@ -44,20 +49,32 @@ class Progress:
         self.survives = False
         self._arithmetic: deque[tuple[Task, Callable[[], object]]] = deque()
         self._requests: list[MPI.Request] = []
+        self._owners: list[Transfer] = []
+        # After a revoke MPI may still use their memory, until each request has completed.
+        self._abandoned: list[Transfer] = []
+        self.last_tag: int = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 0
         self.move_to(comm, local_ranks)
 
     def move_to(self, comm: MPI.Intracomm, local_ranks: list[int]) -> list[MPI.Request]:
         """Starts with nothing in flight, and returns the requests that were."""
         self._comm, self._local_ranks = comm, set(local_ranks)
+        # MPI promises only 32,767 tags, so higher ones go on in further communicators.
+        self.comms = [comm]
+        self._abandoned = [t for t in self._abandoned + self._owners if any(t.requests)]
         # Once this is set nothing moves, until the survivors have regrouped.
         self.fault: MPI.Exception | None = None
         abandoned, self._requests, self.tasks = self._requests, [], {}
-        self._owners: list[Transfer] = []
+        self._owners = []
         self._gated: list[Transfer] = []
         self._needing_polls = 0
         self._gates: list[Transfer | Task] = []
         self._pace = Pace()
         return abandoned
+
+    def locate(self, tag: int) -> tuple[MPI.Intracomm, int]:
+        """The communicator that carries one of our tags, and the tag there."""
+        lap, own = divmod(tag, self.last_tag + 1)
+        return self.comms[lap], own
 
     def guard(self) -> Progress:
         """Goes around calls into MPI. In a job that survives, it notes their failure."""
@@ -215,24 +232,26 @@ class Progress:
 
     def _start(self, transfer: Transfer) -> None:
         peer, tag, sending = transfer.route
-        data = _bytes_of(transfer.memory)
+        parts = _parts_of(transfer.memory)
+        nbytes = sum(map(len, parts))
         remote = peer not in self._local_ranks
         # A send to another host may have to open a connection first.
-        transfer.needs_polls = len(data) > _EAGER_BYTES or (sending and remote)
+        transfer.needs_polls = nbytes > _EAGER_BYTES or (sending and remote)
         self._needing_polls += transfer.needs_polls
-        if len(data) >= BULK_BYTES and remote:
-            transfer.bulk_bytes = len(data)
+        if nbytes >= BULK_BYTES and remote:
+            transfer.bulk_bytes = nbytes
             self._pace.posted(time.monotonic(), not sending)
         for meter in self.meters:
-            meter.started(transfer, len(data), time.monotonic())
-        begin = self._comm.Isend if sending else self._comm.Irecv
-        for offset in range(0, max(len(data), 1), PART_BYTES):
-            request = begin([data[offset : offset + PART_BYTES], MPI.BYTE], peer, tag)
+            meter.started(transfer, nbytes, time.monotonic())
+        comm, tag = self.locate(tag)
+        begin = comm.Isend if sending else comm.Irecv
+        for part in parts:
+            request = begin([part, MPI.BYTE], peer, tag)
             transfer.requests.append(request)
             self._requests.append(request)
             self._owners.append(transfer)
         if sending:
-            self.bytes_sent += len(data)
+            self.bytes_sent += nbytes
             self.messages_sent += len(transfer.requests)
 
     def _advance(self, tag: Hashable) -> None:

@@ -2,112 +2,79 @@
 
 from __future__ import annotations
 
-import functools
 import os
-import threading
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gossip_mpi._transport import library
-from gossip_mpi._transport.channel import Gate
-from gossip_mpi._transport.progress import THREAD_NAME
+from gossip_mpi._transport import library, streams
+from gossip_mpi._transport.streams import Mark
+
+# The share of a message's size by which its pinned memory may be larger.
+_WASTE = 0.1
 
 
 def forced() -> bool:
-    """Whether messages take the staged path even where MPI could read them in place."""
-    return os.environ.get("GOSSIP_MPI_STAGING") == "1"
+    """Whether CPU tensors take the staged path too."""
+    return os.environ.get(library.STAGING) == "1"
 
 
-class _Event(NamedTuple):
-    event: Any
-    device: torch.device
-
-    def query(self) -> bool:
-        # A new thread is on GPU 0, where this call or MPI's next would make a needless context.
-        if threading.current_thread().name == THREAD_NAME:
-            torch.cuda.set_device(self.device)
-        return self.event.query()
-
-
-class _CudaCopier:
-    """Copies on a side stream. Only events order it against compute, so neither host waits."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._stream = torch.cuda.Stream(device)
-
-    def mark(self) -> _Event:
-        return _Event(torch.cuda.current_stream(self._device).record_event(), self._device)
-
-    def copy(self, target: Tensor, source: Tensor, after: _Event) -> _Event:
-        self._stream.wait_event(after.event)
-        with torch.cuda.stream(self._stream):
-            target.copy_(source, non_blocking=True)
-        # Keeps the allocator from reusing a dropped buffer while the copy runs.
-        (target if target.is_cuda else source).record_stream(self._stream)
-        return _Event(self._stream.record_event(), self._device)
-
-    def compute_after(self, copy: _Event) -> None:
-        torch.cuda.current_stream(self._device).wait_event(copy.event)
-
-
-class _Copy(NamedTuple):
-    future: Future[Any]
-
-    def query(self) -> bool:
-        return self.future.done()
-
-
-class _ThreadCopier:
-    """The same for CPU tensors, with a thread as the side stream."""
-
-    def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1, "gossip-mpi-staging")
-
-    def mark(self) -> None:
-        return None
-
-    def copy(self, target: Tensor, source: Tensor, after: None) -> _Copy:
-        return _Copy(self._thread.submit(target.copy_, source))
-
-    def compute_after(self, copy: _Copy) -> None:
-        copy.future.result()
-
-
-@functools.cache
-def _copier(device: torch.device) -> Any:
-    return _CudaCopier(device) if device.type == "cuda" else _ThreadCopier()
+def segments(nbytes: int) -> list[int]:
+    """Cuts a message into a few powers of two, to which torch rounds all pinned memory up."""
+    sizes, left = [], nbytes
+    while left and (rounded := 1 << (left - 1).bit_length()) - left > _WASTE * nbytes:
+        sizes.append(rounded // 2)
+        left -= rounded // 2
+    return [*sizes, left]
 
 
 class Buffer:
-    """`tensor` is what computation uses; `wire` is what MPI uses, a host mirror if need be."""
+    """Computation uses `tensor`, which is flat. MPI uses `wire`, a mirror on the host if need be.
 
-    def __init__(self, tensor: Tensor, *, on_host: bool = False) -> None:
-        self.tensor = self.wire = tensor
-        if forced() or (tensor.is_cuda and (on_host or not library.accepts_cuda())):
-            self.wire = torch.zeros_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
-        self._copier = _copier(tensor.device)
-        self._last_read: Any = None
-        self._last_copy: Gate | None = None
+    On a device the wire is a list of segments, so both ends of a transfer must be such buffers.
+    """
 
-    def export(self) -> Gate | None:
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self._device = tensor, tensor.device
+        self._parts = [tensor]
+        if not tensor.is_cpu:
+            streams.keep(tensor)
+            self._parts = list(tensor.view(torch.uint8).split(segments(tensor.nbytes)))
+        self._staged = forced() if tensor.is_cpu else not library.takes_device_memory()
+        self._mirrors = [
+            streams.pinned(len(part), part.dtype, self._device) if self._staged else part
+            for part in self._parts
+        ]
+        self.wire = self._mirrors if self._mirrors[1:] else self._mirrors[0]
+        self._last_read: Mark | None = None
+        self._last_copy: Mark | None = None
+
+    def export(self) -> Mark | None:
         """Hands what was written to MPI, which may read it once the gate opens."""
-        written = self._copier.mark()
-        if self.wire is self.tensor:
+        written = streams.mark(self._device)
+        if not self._staged:
             return written
-        return self._copier.copy(self.wire, self.tensor, written)
+        with streams.using(streams.side(self._device, streams.DOWN)):
+            streams.follow(written)
+            _copy(self._mirrors, self._parts)
+            return streams.mark(self._device)
 
-    def vacate(self) -> Gate | None:
+    def vacate(self) -> Mark | None:
         """Ends the use of what was received; MPI may write again once the gate opens."""
-        self._last_read = self._copier.mark()
-        return self._last_read if self.wire is self.tensor else self._last_copy
+        self._last_read = streams.mark(self._device)
+        return self._last_copy if self._staged else self._last_read
 
     def admit(self) -> Tensor:
         """Makes what was received visible to computation."""
-        if self.wire is not self.tensor:
-            self._last_copy = self._copier.copy(self.tensor, self.wire, self._last_read)
-            self._copier.compute_after(self._last_copy)
+        if self._staged:
+            with streams.using(streams.side(self._device, streams.UP)):
+                streams.follow(self._last_read)
+                _copy(self._parts, self._mirrors)
+                self._last_copy = streams.mark(self._device)
+            streams.follow(self._last_copy)
         return self.tensor
+
+
+def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source, non_blocking=True)

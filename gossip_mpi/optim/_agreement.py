@@ -15,7 +15,6 @@ from gossip_mpi._ops.averaging import describe
 from gossip_mpi.optim._rule import Agent
 from gossip_mpi.optim._team import Facts, Team
 
-_DEVICES = "cpu", "cuda"
 _UNCOMPARED = "params", "param_names", "peak_lr", "initial_lr"
 
 
@@ -123,9 +122,9 @@ class Agreement:
 def _problem(param: Tensor) -> str | None:
     if torch.nn.parameter.is_lazy(param):
         return "is lazy and has no shape yet; run the model once before you build the optimizer"
-    if param.device.type not in _DEVICES or param.layout != torch.strided:
+    if param.device.type in ("meta", "mps") or param.layout != torch.strided:
         cure = "; load the model, or call to_empty(), first" if param.is_meta else ""
-        return f"is {param.layout} on {param.device}, and must be dense on the CPU or CUDA{cure}"
+        return f"is {param.layout} on {param.device}, and must be dense on the CPU or a GPU{cure}"
     return None
 
 

@@ -238,7 +238,8 @@ def _compute(
         if follows:
             if numbers["weight_decay"] or gradients.are_whole:
                 v.g  # noqa: B018  # It depends on x, which the rule is about to change.
-            rule.finish(v, _bundle([v._pull(part) for part in v._parts]))
+            pull: Any = _bundle([v._pull(part) for part in v._parts]) if rule._reads_pull else None
+            rule.finish(v, pull)
         elif model is not None and case.weights:
             v.x.add_(v._pull(model))
         for name in ("x", *rule.state):

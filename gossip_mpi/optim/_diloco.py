@@ -40,6 +40,7 @@ class OnAll(_Outer):
 
     message_parts = ("change",)
     keeps_ranks_equal = True
+    _reads_pull = False
 
     def message(self, v: Any, z: Tensor) -> None:
         torch.sub(v.outer, v.x, out=z)

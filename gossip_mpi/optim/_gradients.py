@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
 
 import torch
@@ -86,5 +87,9 @@ def unscale(params: Iterable[Tensor], scale: Tensor) -> None:
 
 def are_finite(params: Iterable[Tensor]) -> bool:
     grads = [param.grad for param in params if param.grad is not None]
-    sums = [g.sum(dtype=torch.promote_types(g.dtype, torch.float32)).abs() for g in grads]
-    return not sums or bool(torch.stack([s.to(sums[0]) for s in sums]).sum().isfinite())
+    # A GPU does a list in few launches. On the CPU a sum is faster.
+    listed = [g for g in grads if not (g.is_cpu or g.is_sparse)]
+    others = (g for g in grads if g.is_cpu or g.is_sparse)
+    sizes = [g.sum(dtype=torch.promote_types(g.dtype, torch.float32)).abs() for g in others]
+    sizes += [torch.nn.utils.get_total_norm(listed, math.inf)] if listed else []
+    return not sizes or math.isfinite(torch.stack([s.to(sizes[0]) for s in sizes]).sum())

@@ -140,6 +140,7 @@ class DmSGD(GossipOptimizer):
 class MeanGradient(Momentum):
     message_parts = ("gradient",)
     keeps_ranks_equal = True
+    _reads_pull = False
 
     def message(self, v: Any, z: Tensor) -> None:
         z.copy_(v.raw_g)

@@ -94,8 +94,13 @@ def _sample(agent: Agent, idle: bool) -> Tensor:
     places = ((torch.arange(SAMPLES, device="cpu") + shift) * (int(ends[-1]) / SAMPLES)).long()
     owners = torch.searchsorted(ends, places, right=True) - 1
     sample = torch.zeros_like(shift)
+    taken: dict[torch.device, dict[int, Tensor]] = {}
     for owner in owners.unique().tolist() if ends[-1] and not idle else ():
         if (grad := params[owner].grad) is not None:
-            own = (places[owners == owner] - ends[owner]).to(grad.device)
-            sample[owners == owner] = grad.to_dense().reshape(-1)[own].real.cpu().double()
+            flat, own = grad.to_dense().reshape(-1).real, (owners == owner).nonzero()[:, 0]
+            pairs = zip(own.tolist(), (places[own] - ends[owner]).tolist(), strict=True)
+            taken.setdefault(grad.device, {}).update({i: flat[at] for i, at in pairs})
+    # They leave a GPU together, since the host waits for each copy.
+    for numbers in taken.values():
+        sample[list(numbers)] = torch.stack(list(numbers.values())).cpu().double()
     return sample.nan_to_num_(0, 0, 0)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from gossip_mpi._transport import streams
 from gossip_mpi.optim import _options
 from gossip_mpi.optim._corrected import make_lazy_if_need_be, room
 from gossip_mpi.optim._optimizer import GossipOptimizer
@@ -60,26 +61,32 @@ class Masked(Rule):
         mixes = agent.size > 1 and (agent.step + 1) % agent.mix_every == 0
         if not (mixes and self.tau and (params := agent.trained())):
             return {"mask": 0.0}
-        norms = [torch.linalg.vector_norm(p, dtype=_wide(p)).double() for p in params]
+        root = math.sqrt(max(1, sum(map(Tensor.numel, params))))
+        if len({(p.device, p.dtype) for p in params}) == 1 and not next(iter(params)).is_cpu:
+            # The mask stays on the GPU, and its copy has come by the time that it is needed.
+            norms = torch._foreach_norm(list(params), 2, _wide(next(iter(params))))
+            mask = torch.stack(norms).double().norm().mul_(self.tau / root)
+            return {"mask": mask, "mask on the host": streams.Reading(mask.view(1))}
+        norms = tuple(torch.linalg.vector_norm(p, dtype=_wide(p)).double() for p in params)
         norm = float(torch.stack([each.to(norms[0].device) for each in norms]).norm())
-        mask = self.tau * norm / math.sqrt(max(1, sum(map(Tensor.numel, params))))
-        return {"mask": mask}
+        return {"mask": self.tau * norm / root}
 
     def after_step(self, agent: Agent, values: Mapping[str, Any]) -> None:
-        agent.memory["previous_mask"] = values["mask"]
+        reading = values.get("mask on the host")
+        agent.memory["previous_mask"] = reading.values()[0] if reading else values["mask"]
 
     def whole_gradient(self, agent: Agent, g: Tensor, group: dict[str, Any], index: int) -> Tensor:
         """Mg, drawn as g + σ‖g‖ξ/√ℓ."""
         if not (sigma := float(group["sigma"])):
             return g
-        noise = torch.empty(g.shape, dtype=_wide(g), device="cpu")
+        noise = streams.pinned(g.numel(), _wide(g), g.device).view(g.shape)
         numbers = (torch.view_as_real(noise) if noise.is_complex() else noise).numpy()
         # torch's generator on the CPU keeps 32 bits of a seed, which a listener could search.
         digest = hashlib.sha256(f"{agent.memory['key']} {agent.rank} {agent.step} {index}".encode())
         generator = np.random.Generator(np.random.PCG64(int.from_bytes(digest.digest(), "big")))
         generator.standard_normal(dtype=numbers.dtype, out=numbers)
         scale = torch.linalg.vector_norm(g, dtype=noise.dtype) * (sigma / math.sqrt(numbers.size))
-        return noise.to(g.device).mul_(scale).add_(g)
+        return noise.to(g.device, non_blocking=True).mul_(scale).add_(g)
 
 
 class DSGRMS(GossipOptimizer):

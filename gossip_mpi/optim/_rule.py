@@ -103,6 +103,8 @@ class Rule(ABC):
     compressions: tuple[str, ...] = ("int8", "int4")
     wire_codec: Codec | None = None
     keeps_ranks_equal = False
+    # A rule that goes by `v.mixed` alone spares a GPU the passes that form the pull.
+    _reads_pull = True
 
     @abstractmethod
     def message(self, v: Any, z: Any) -> None:

@@ -165,6 +165,7 @@ class Stepper:
             raise Interrupted
         schedule, turn = self.schedule, self.schedule.turn(self.agent.step)
         exchange = connection.exchanges[turn.lane]
+        self._refuse(exchange, exchange.verify())
         if isinstance(self.inner, AfterMixing) and not self._idle:
             self.inner.lend_gradients(self.agent)
         if schedule.relays and not self.averages and self.planner.serves(self.planner.current()):
@@ -211,6 +212,7 @@ class Stepper:
             self._dispatch(connects=not self.team.survives)
             connection = self.planner.connection
             for exchange in connection.exchanges if connection and not self.options.overlap else ():
+                self._refuse(exchange, exchange.verify())
                 exchange.mixer.wait(exchange.round.in_flight() if exchange.round else ())
 
     @contextlib.contextmanager
@@ -349,7 +351,7 @@ class Stepper:
             if not (exchange := exchanges[turn.lane]).round:
                 writer = held if held and turn.fragment in held.fragments else self._bind(plan)
                 exchange.open(turn)
-                self._refuse(exchange, exchange.publish(writer, self._closing()))
+                self._refuse(exchange, exchange.publish(writer, self._closing(), ahead=True))
         self.held = None
 
     def _screen(self, plan: Plan) -> None:

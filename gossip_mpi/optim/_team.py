@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from gossip_mpi._engine import cards
 from gossip_mpi._engine.codecs import Wire
 from gossip_mpi._engine.groups import GroupMixer
 from gossip_mpi._engine.layout import Layout
@@ -181,10 +182,14 @@ class Ranks(Team):
         if topology and self.weights:
             topology = Weighted(topology, list(self.weights))
         if topology is None and wire.plain:
-            return GroupMixer(layout, wire, get("complete", 1), share=share)
-        if isinstance(topology, Hierarchical) and topology._local_size > 1 and wire.in_place:
-            return GroupMixer(layout, wire, topology._between, share=share)
-        return NeighborMixer(layout, wire, topology, share=share, delayed=delayed)
+            between = get("complete", 1)
+        elif isinstance(topology, Hierarchical) and topology._local_size > 1 and wire.in_place:
+            between = topology._between
+        else:
+            return NeighborMixer(layout, wire, topology, share=share, delayed=delayed)
+        if share and (group := cards.connect(layout, self.size // between.size)):
+            return cards.CardMixer(layout, wire, between, group, delayed=delayed)
+        return GroupMixer(layout, wire, between, share=share)
 
     def connected(self) -> None:
         """All ranks have built the optimizer, so they give its rounds the same name."""

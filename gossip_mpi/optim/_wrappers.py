@@ -113,6 +113,7 @@ class KeepMean(Rule):
     state = (MEAN,)
     message_parts = ("gradient",)
     keeps_ranks_equal = True
+    _reads_pull = False
 
     def message(self, v: Any, z: Tensor) -> None:
         z.copy_(v.raw_g)

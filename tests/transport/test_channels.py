@@ -1,6 +1,7 @@
 """Channels, progress, shared memory and staging, on real ranks. One rank sends to itself."""
 
 import threading
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 import gossip_mpi as gm
 from gossip_mpi._job.runtime import world
 from gossip_mpi._transport import progress, shared, staging
-from gossip_mpi._transport.channel import Activity, Link
+from gossip_mpi._transport.channel import Activity, Channel, Link
 
 pytestmark = [pytest.mark.mpi, pytest.mark.ranks(1, 3)]
 
@@ -131,6 +132,27 @@ def test_a_transfer_starts_only_after_those_that_it_names(ring):
     gm.barrier()
     wait(channel.send(b"a", ahead, 0), sent, later)
     assert first + second == b"ab"
+
+
+@pytest.mark.ranks(1)
+def test_memory_outlives_a_change_of_communicator_until_its_request_has_completed():
+    comm = world().comm.Dup()
+    mover, memory = progress.Progress(comm, [0]), torch.zeros(4)
+    Channel(SimpleNamespace(progress=mover), 0).receive(memory, 0, 0)
+    alive, memory = weakref.ref(memory), None
+    (request,) = mover.move_to(comm, [0])
+    comm.Send(torch.ones(4).numpy(), 0)
+    request.Wait()
+    assert alive().tolist() == [1] * 4
+    mover.move_to(comm, [0])
+    assert alive() is None
+
+
+@pytest.mark.parametrize("nbytes", [0, 1, 3, 1000, 1024, 1025, 1500, 102_228_128, 5 << 30])
+def test_segments_waste_at_most_a_tenth_of_pinned_memory(nbytes):
+    sizes = staging.segments(nbytes)
+    assert sum(sizes) == nbytes and len(sizes) <= 4
+    assert sum(1 << (size - 1).bit_length() for size in sizes if size) <= 1.1 * nbytes
 
 
 def test_arithmetic_does_not_hold_the_lock_that_progress_needs(ring):

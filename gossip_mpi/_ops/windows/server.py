@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from gossip_mpi._job import runtime
+from gossip_mpi._transport import streams
 from gossip_mpi._transport.channel import Steps
 
 _REQUEST, _DATA, _REPLY = range(3)
@@ -71,6 +72,7 @@ class Server:
         window: Callable[[], object | None],
     ) -> None:
         self.tensor, self.weight, self._window = tensor, 1.0, window
+        self.note_stream()
         self.world = runtime.world()
         self.channel = self.world.open_channel(3)
         self.channel.served = self.channel.lasts = True
@@ -86,6 +88,10 @@ class Server:
         for peer in self.peers:
             self.channel.spawn_in(("from", peer), self._guarded(self._listen(peer)))
         self.channel.spawn(self._say_goodbye(), _REQUEST, gate=self)
+
+    def note_stream(self) -> None:
+        """The rank's writes to the tensor are queued on this stream, and a GET must follow them."""
+        self._stream = streams.current(self.tensor.device)
 
     def query(self) -> bool:
         """Whether the window has been dropped, which opens the gate of `_say_goodbye`."""
@@ -144,7 +150,9 @@ class Server:
             return
         self._reply(peer)
         if kind == Kind.GET:
-            self.channel.send(host_copy(self.tensor), peer, _REPLY)
+            # The copy ends before the lock is released, so no later write can reach it.
+            with streams.using(self._stream):
+                self.channel.send(host_copy(self.tensor), peer, _REPLY)
         elif kind == Kind.LOCK:
             self._holder = peer
         elif kind == Kind.UNLOCK:

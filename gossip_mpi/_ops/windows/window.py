@@ -207,6 +207,7 @@ class Window:
         server, factors = self._server, self._among(weights, "in", self_weight)
         with runtime.world().progress.lock, torch.no_grad():
             server.channel.check()
+            server.note_stream()
             used = [(factor, server.inboxes[peer]) for peer, factor in factors.items()]
             terms = [(factor, inbox.tensor) for factor, inbox in used if inbox.tensor is not None]
             total = self._sum([(self_weight, self._tensor), *terms])
@@ -254,6 +255,7 @@ class Window:
         server, factors = self._server, self._among(weights, "out", keep)
         with runtime.world().progress.lock:
             server.channel.check()
+            server.note_stream()
             copies = {factor: host_copy(tensor, factor) for factor in set(factors.values())}
             weight = server.weight if self._weighs else math.nan
             if keep != 1:
@@ -268,6 +270,7 @@ class Window:
     def _unlock(self, peer: int) -> None:
         if peer in self._held:
             self._held.remove(peer)
+            self._server.note_stream()
             self._ask(peer, Kind.UNLOCK)
 
     def _ask(self, peer: int, kind: Kind) -> None:

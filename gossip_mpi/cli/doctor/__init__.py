@@ -8,8 +8,9 @@ import argparse
 from collections.abc import Sequence
 
 import gossip_mpi as gm
+from gossip_mpi._transport import library
 from gossip_mpi.cli._output import print_table
-from gossip_mpi.cli.doctor import _facts, _findings, _links, _method
+from gossip_mpi.cli.doctor import _cards, _facts, _findings, _links, _method
 from gossip_mpi.cli.run import _launcher
 
 # Long enough for the slowest host to import torch from a network file system.
@@ -34,6 +35,12 @@ def main(arguments: argparse.Namespace) -> int:
     faults = list(_findings.faults(ranks, links))
     if speaks:
         _print_links(ranks, links)
+    if ranks[1:] and all(rank.gpu for rank in ranks):
+        if speaks:
+            # An MPI that cannot read device memory crashes, and leaves this as the last line.
+            print(f"\nExchanging between cards, with CUDA buffers {_buffers(ranks)}", flush=True)
+        faults += _findings.card_faults(_cards.exchange())
+    if speaks:
         print()
         for text in [*_findings.advice(ranks, links), *method]:
             print(f"Advice: {text}")
@@ -44,21 +51,24 @@ def main(arguments: argparse.Namespace) -> int:
     return 1 if faults else 0
 
 
+def _buffers(ranks: Sequence[_facts.Facts]) -> str:
+    if library.takes_device_memory():
+        return f"handed to MPI, since {library.STAGING}=0"
+    if all(rank.accepts_cuda for rank in ranks):
+        return f"accepted by this build, but staged; to try MPI's own way, set {library.STAGING}=0"
+    return "not accepted; staged through the host"
+
+
 def _print_job(ranks: Sequence[_facts.Facts]) -> None:
     try:
         launcher = _launcher.find().path
     except gm.GossipError as error:
         launcher = f"none: {error}"
-    cuda = (
-        "accepted"
-        if all(r.accepts_cuda for r in ranks)
-        else "not accepted; staged through the host"
-    )
     print_table(
         [
             *ranks[0].versions.items(),
             ("Thread level", ranks[0].thread_level),
-            ("CUDA buffers", cuda),
+            ("CUDA buffers", _buffers(ranks)),
             ("Launcher", launcher),
         ]
     )

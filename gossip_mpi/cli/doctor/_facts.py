@@ -16,7 +16,7 @@ class Facts:
     host: str
     device: str
     gpu: str | None  # its UUID: under Slurm, different GPUs are all cuda:0
-    has_driver: bool
+    why_no_gpu: str | None  # only if it was given some
     threads: int
     cores: int
     cpus: list[int]
@@ -30,17 +30,18 @@ def gather() -> list[Facts]:
     """Every rank calls this, and gets the facts of all."""
     import torch
 
+    from gossip_mpi._job import device as devices
     from gossip_mpi._ops.everyone import allgather_objects
-    from gossip_mpi._transport import library
+    from gossip_mpi._transport import library, streams
 
     device = gm.device()
-    gpu = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+    gpu = None if device.type == "cpu" else streams.card_of(device)
     vendor, release = library.vendor()
     mine = Facts(
         host=socket.gethostname(),
         device=f"{device} {gpu.name}" if gpu else str(device),
-        gpu=str(gpu.uuid) if gpu else None,
-        has_driver=os.path.exists("/dev/nvidiactl"),
+        gpu=gpu.uuid if gpu else None,
+        why_no_gpu=devices.why_no_gpu() if not gpu and devices.was_given_gpus() else None,
         threads=torch.get_num_threads(),
         cores=usable_cores(),
         cpus=sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else [],

@@ -1,7 +1,7 @@
 """What the doctor concludes: faults, which must be mended, and advice."""
 
 import statistics
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from gossip_mpi.cli.doctor._facts import Facts
 from gossip_mpi.cli.doctor._links import Link
@@ -34,6 +34,15 @@ def faults(ranks: Sequence[Facts], links: Sequence[Link]) -> Iterator[str]:
             yield (
                 f"bytes changed between ranks {link.first} and {link.second}. Do not train over "
                 "this link; report it to your administrator."
+            )
+
+
+def card_faults(wrong: Mapping[str, Sequence[int]]) -> Iterator[str]:
+    for path, ranks in wrong.items():
+        if ranks:
+            yield (
+                f"{path} between cards gave wrong numbers on rank {ranks[0]}. Unset "
+                "GOSSIP_MPI_STAGING if it is 0; or else do not train on these cards, and report it."
             )
 
 
@@ -80,11 +89,8 @@ def _host_advice(local: Sequence[Facts]) -> Iterator[str]:
     gpus = [rank.gpu for rank in local if rank.gpu]
     if len(set(gpus)) < len(gpus):
         yield f"{len(gpus)} ranks share {len(set(gpus))} GPUs. Start one rank for each GPU."
-    elif not gpus and local[0].has_driver:
-        yield (
-            "there is an NVIDIA driver, but torch sees no GPU. Install a CUDA build of torch that "
-            "the driver supports, and check CUDA_VISIBLE_DEVICES."
-        )
+    elif local[0].why_no_gpu:
+        yield f"there are GPUs, but ranks would compute on the CPU: {local[0].why_no_gpu}"
 
     free = local[0].free_shared_memory
     if free is not None and free < _SMALL_SHARED_MEMORY:
