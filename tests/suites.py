@@ -5,7 +5,9 @@ from collections import defaultdict
 # The other suites run an `mpi` test on the first of these sizes that it allows.
 _PREFERRED = 3, 2, 4, 8, 1
 # Most of their tests start jobs of their own, and some need root, Slurm or Podman.
-_NOT_QUICK = "docs examples frameworks launch reliability replicas test_benchmarks test_packaging"
+_NOT_QUICK = (
+    "device docs examples frameworks launch reliability replicas test_benchmarks test_packaging"
+)
 _QUICK_CASES = 3
 
 

@@ -1,0 +1,50 @@
+"""Holds a step to its budget of launches, waits and bytes."""
+
+import contextlib
+import math
+
+import pytest
+
+from tests.device.counts import count, resnet50, transformer
+from tests.device.stand_in import queues
+
+pytestmark = [pytest.mark.mpi, pytest.mark.ranks(2)]
+
+MODELS = {"ResNet-50": (resnet50(), 150), "transformer": (transformer(), 600)}
+# The message's share of the model's bytes.
+SHARES = {"AdaptWithCombine, int8": 66 / 256, "DiLoCo, top-k": 0.0252, "AverageGradients, NCCL": 0}
+
+
+@pytest.fixture
+def small_buckets():
+    """These models get the real sizes."""
+
+
+def test_the_models_have_their_sizes():
+    assert sum(map(math.prod, resnet50())) == 25_557_032
+    assert round(sum(map(math.prod, transformer())) / 1e9, 1) == 1.3
+
+
+@pytest.mark.parametrize(
+    ("name", "model"),
+    [
+        *((name, model) for name in ("AdaptWithCombine", "DecentLaM") for model in MODELS),
+        *(
+            (name, "ResNet-50")
+            for name in ("DiLoCo", "AverageGradients", "DSGRMS, sigma=0", *SHARES)
+        ),
+    ],
+)
+def test_a_step_is_lean(name, model):
+    shapes, budget = MODELS[model]
+    ahead = name.startswith(("AdaptWithCombine", "DiLoCo"))
+    # These must end their step although the device has not even begun it.
+    found = count(name, shapes, queues.stuck if ahead else contextlib.nullcontext)
+    # The RMS pair takes each gradient by itself.
+    assert 10 < found.kernels < budget or "RMS" in name
+    assert found.waits == (0 if ahead else 1)
+    message = 4 * sum(map(math.prod, shapes)) * SHARES.get(name, 1)
+    assert found.sent == pytest.approx(message, rel=0.01, abs=0)
+    assert 0 <= found.down - found.sent < 100
+    # As much comes in as goes out.
+    assert 2 * found.sent <= found.pinned <= 1.1 * 2 * found.sent + 1000
