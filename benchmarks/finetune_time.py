@@ -47,6 +47,7 @@ class Training:
             torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
             self.optimizer.step()
             self.optimizer.zero_grad()
+        testbed.drain()
         return gm.allreduce(testbed.now() - began, op="max")
 
     def evaluate(self):
@@ -71,7 +72,6 @@ def race(arguments, ddp):
     training = Training(arguments.model, arguments.call)
     steps, seconds, curve = 0, 0, [(0, 0, ddp["first"])]
     while curve[-1][2] > ddp["target"] and steps < 2 * ddp["steps"]:
-        # Messages in flight end for free during an evaluation, so there are few of those.
         more = ddp["steps"] // 4 if steps else ddp["steps"]
         testbed.shape(arguments.mbit, strict=True)
         steps, seconds = steps + more, seconds + training.advance(more)
@@ -99,7 +99,7 @@ def main():
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
     parser.add_argument("--ranks", type=int, default=4)
     parser.add_argument("--mbit", type=float, default=50)
-    parser.add_argument("--steps", type=int, default=32, help="that DistributedDataParallel takes")
+    parser.add_argument("--steps", type=int, default=24, help="that DistributedDataParallel takes")
     parser.add_argument("--out", type=Path, default=Path("results/finetune_time"))
     arguments = parser.parse_args()
     if not testbed.launched():

@@ -125,10 +125,11 @@ class Timing(Phase):
             ms = max(compute_ms, results.wire_ms(call, self.mbit))
             return results.steps(call, results.best_rate([call])) * ms / 1000
 
-        # A setting is timed only if it could beat the best of its family so far.
+        # A setting is timed only if it could beat the best of its family so far, or is uncounted.
         for call in sorted(filter(AUTO.__ne__, arguments.calls), key=at_best):
             rival = results.winners(link).get(family(call))
-            if at_best(call) < (results.seconds(link, rival) if rival else math.inf):
+            to_beat = results.seconds(link, rival) if rival else math.inf
+            if at_best(call) < to_beat or not results.runs(call=call):
                 self.turn(call)
         if AUTO in arguments.calls:
             self.turn(AUTO)
