@@ -58,6 +58,8 @@ def timings(results, link):
     ddp, limit = (results.seconds(link, call) for call in (results.ddp_call(), COMPUTE))
     for call in sorted(entry["calls"], key=lambda call: results.seconds(link, call)):
         (steps, ms), seconds = results.outcome(link, call), results.seconds(link, call)
+        if call != AUTO and seconds == math.inf:
+            continue
         name = f"Auto: `{entry['calls'][call]['choice']}`" if call == AUTO else f"`{call}`"
         ratios = f"{ddp / seconds:.2f}", f"{seconds / limit:.2f}"
         rows.append([name, f"{steps:.0f}", f"{ms:.1f}", f"{seconds:.1f}", *ratios])
