@@ -118,7 +118,8 @@ class Timing(Phase):
         if ratio:
             self.mbit = round(nbytes * 8 / (ratio * compute_ms) / 1000, 3)
         entry = {"name": link, "mbit": self.mbit, "latency_ms": latency, "pause": self.pause}
-        entry |= {"machine": testbed.describe() | {"command": None}, "calls": self.timings}
+        machine = {key: value for key, value in testbed.describe().items() if key != "command"}
+        entry |= {"machine": machine, "calls": self.timings}
         results.add(link=entry)
 
         def at_best(call):
