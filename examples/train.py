@@ -7,6 +7,7 @@ With --checkpoint it resumes unasked, and saves and stops when any rank gets SIG
 """
 
 import argparse
+import functools
 import hashlib
 import math
 import os
@@ -46,6 +47,7 @@ def main():
         optimizer, lambda epoch: (1 + math.cos(math.pi * epoch / args.epochs)) / 2, first_epoch - 1
     )
 
+    save = functools.partial(gm.checkpoint.save, args.checkpoint, copies=args.copies)
     log = gm.RunLog(args.log, optimizer) if args.log else None
     start = time.perf_counter()
     bar, steps = tqdm(disable=True), args.epochs * len(loader)
@@ -63,12 +65,12 @@ def main():
                 log.record(loss=loss)
             if stop and stop.agreed():
                 bar.close()
-                path = gm.checkpoint.save(args.checkpoint, {**state, "epoch": epoch, "step": step})
+                path = save({**state, "epoch": epoch, "step": step})
                 report(f"\nStopped after step {step}, and saved {path}. Run again to resume.")
                 return
         scheduler.step()
         if args.checkpoint:
-            gm.checkpoint.save(args.checkpoint, {**state, "epoch": epoch + 1, "step": step})
+            save({**state, "epoch": epoch + 1, "step": step})
     bar.close()
     seconds = time.perf_counter() - start
 
@@ -211,6 +213,7 @@ def parse_arguments():
         "--data", metavar="DIR", help="MNIST, Fashion-MNIST or CIFAR-10 files (default: the digits)"
     )
     parser.add_argument("--checkpoint", metavar="DIR", help="save here each epoch, and resume")
+    flag("--copies", 1, "hosts that keep each part of a checkpoint", type=number(int, 1))
     parser.add_argument("--log", metavar="DIR", help="write logs here, for gossip-mpi report")
 
     # All ranks find the same mistakes, so only rank 0 tells.
