@@ -38,7 +38,9 @@ def replica_mesh(size: int | None = None) -> DeviceMesh:
         size: by default the number of ranks on a host.
 
     Example:
+        ```python
         fully_shard(model, mesh=gm.replica_mesh())
+        ```
     """
     global _mesh
     from torch.distributed.device_mesh import init_device_mesh

@@ -40,11 +40,13 @@ class RunLog:
         timeline: also write a trace of sends, waits and mixing, which opens in Perfetto.
 
     Example:
+        ```python
         with gm.RunLog("runs/first", opt) as log:
             for batch in loader:
                 ...
                 opt.step()
                 log.record(loss=loss)
+        ```
     """
 
     def __init__(

@@ -26,9 +26,11 @@ def simulate(
         make_optimizer: builds a `gm.optim` optimizer for the model that it is given.
 
     Example:
+        ```python
         run = gm.simulate(model, lambda m: gm.optim.DSGD(m.parameters(), 0.1, topology="ring"),
                           size=100)
         losses = run.step(lambda m, batch: cross_entropy(m(batch[0]), batch[1]), batches)
+        ```
     """
     if whole_number(size, "size", 1) > MOST_AGENTS:
         raise ValueError(f"size is {size}; the simulator takes at most {MOST_AGENTS} agents")

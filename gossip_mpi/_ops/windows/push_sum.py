@@ -28,10 +28,12 @@ class PushSum:
     `value` tends to the mean of the first tensors. Every rank builds, drains and frees it.
 
     Example:
+        ```python
         average = gm.PushSum(x, "one-peer-exponential")
         for _ in range(100):
             average.step()
         average.drain()
+        ```
     """
 
     def __init__(self, tensor: Tensor, topology: Topology | str) -> None:
