@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,8 +13,10 @@ from torch.nn.parameter import is_lazy
 
 from gossip_mpi._job import runtime
 from gossip_mpi._job.ending import uneven_steps
-from gossip_mpi._ops import everyone
+from gossip_mpi._ops import collectives, everyone
+from gossip_mpi._ops.calls import call
 from gossip_mpi._ops.survival import atomic
+from gossip_mpi._transport.channel import Link, Steps
 from gossip_mpi.errors import GossipError
 
 # Tensors travel packed, in batches of about this many bytes.
@@ -41,18 +44,37 @@ def differing(tensors: Sequence[Tensor], what: str) -> list[Tensor]:
 
 
 def means(
-    tensors: Sequence[Tensor], what: str, weight: float = 1.0
+    tensors: Sequence[Tensor], what: str, weights: Sequence[float] = ()
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each tensor with its mean. Integers are rounded; equal numbers stay exact."""
+    """Each tensor with its mean. Integers are rounded; equal numbers stay exact.
+
+    `weights` are all ranks', over their mean.
+    """
     for batch in batches(tensors, what):
-        own = packed(batch)
-        inexact = own.is_floating_point() or own.is_complex()
-        wide = (torch.float32 if own.itemsize < 4 else own.dtype) if inexact else torch.int64
+        steps = functools.partial(_mean_steps, own := packed(batch), weights)
+        mean = call(what, steps, lambda result: result, False, describe(own))
+        yield from zip(batch, _unpacked(mean, batch), strict=True)
+
+
+def _mean_steps(own: Tensor, weights: Sequence[float], link: Link, header: str) -> Steps:
+    """Each rank takes the mean of one shard, and shares it."""
+    inexact, ranks = own.is_floating_point() or own.is_complex(), range(link.channel.world.size)
+    wide = (torch.float32 if own.itemsize < 4 else own.dtype) if inexact else torch.int64
+
+    def mean(parts: Sequence[Tensor], out: Tensor) -> None:
         # Averaging the differences from rank 0 keeps equal values as they are.
-        base = everyone.broadcast_for(what, own, 0).to(wide).nan_to_num_(0, 0, 0)
-        shift = everyone.reduce_for(what, weighted(own.to(wide).sub_(base), weight), "mean")
-        mean = base.add_(shift if inexact else shift.round().long())
-        yield from zip(batch, _unpacked(mean.to(own.dtype), batch), strict=True)
+        base = parts[0].to(wide).nan_to_num(0, 0, 0)
+        shift = torch.zeros_like(base, dtype=wide if inexact else torch.float64)
+        for part, weight in zip(parts, weights or itertools.repeat(1.0), strict=False):
+            shift += weighted(part.to(wide) - base, weight)
+        shift /= len(parts)
+        out.copy_(base.add_(shift if inexact else shift.round().long()))
+
+    yield from collectives.agree(link, header)
+    out, inbox = torch.empty_like(own), own.new_empty(len(own) + len(ranks))
+    yield from collectives.reduce_shard(link, ranks, own, mean, out, inbox)
+    yield from collectives.share_shards(link, ranks, out)
+    return out
 
 
 @atomic

@@ -21,6 +21,8 @@ _ENTRY_BYTES = _TEXT_BYTES + 4
 # Up to this size latency outweighs bandwidth, and a tree beats sending to every rank.
 _SMALL_BYTES = 1 << 16
 
+# Writes what it makes of the ranks' parts into its second argument.
+Reduction = Callable[[Sequence[Tensor], Tensor], None]
 REDUCTIONS: dict[str, Callable[..., Tensor]] = {
     "sum": torch.add,
     "mean": torch.add,
@@ -133,8 +135,12 @@ def reduce(parts: Sequence[Tensor], op: str, out: Tensor, count: int) -> None:
     out.copy_(total)
 
 
+def reduction(op: str) -> Reduction:
+    return lambda parts, out: reduce(parts, op, out, len(parts))
+
+
 def reduce_shard(
-    link: Link, members: Sequence[int], x: Tensor, op: str, out: Tensor, inbox: Tensor
+    link: Link, members: Sequence[int], x: Tensor, op: Reduction, out: Tensor, inbox: Tensor
 ) -> Steps:
     """Reduces this member's shard of x into its shard of `out`, in rank order, and returns it.
 
@@ -150,7 +156,7 @@ def reduce_shard(
         link.send(shards[peer], peer) for peer in others
     ]
     mine = out.tensor_split(len(members))[members.index(rank)]
-    yield lambda: reduce(list(parts.values()), op, mine, len(members))
+    yield lambda: op(list(parts.values()), mine)
     return mine
 
 
@@ -173,7 +179,8 @@ def allreduce(link: Link, x: Tensor, op: str) -> Steps:
     size = link.channel.world.size
     out = torch.empty_like(x)
     if x.nbytes > _SMALL_BYTES:
-        yield from reduce_shard(link, range(size), x, op, out, x.new_empty(len(x) + size))
+        spare = x.new_empty(len(x) + size)
+        yield from reduce_shard(link, range(size), x, reduction(op), out, spare)
         yield from share_shards(link, range(size), out)
         return out
     parent, children = _tree(link, 0)

@@ -27,7 +27,10 @@ def relative(weights: Weights) -> list[float]:
     return [weight * len(left) / sum(left) for weight in left]
 
 
+def of_all(params: Iterable[Tensor]) -> list[float]:
+    """The ranks' relative weights in the mean of a model with these parameters."""
+    return relative(next(filter(None, map(_known.get, params)), {}))
+
+
 def weight_of(params: Iterable[Tensor]) -> float:
-    """This rank's relative weight in the mean of a model with these parameters."""
-    weights = next(filter(None, map(_known.get, params)), None)
-    return relative(weights)[runtime.world().rank] if weights else 1.0
+    return of_all(params)[runtime.world().rank]

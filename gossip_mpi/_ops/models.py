@@ -52,8 +52,8 @@ def _shards_averaged(what: str, model: nn.Module) -> Iterator[None]:
         if shards:
             with runtime.across_replicas():
                 own = {t: t.clone() for t in averaging.differing(shards, what)}
-                weight = data_weights.weight_of(model.parameters())
-                averaging.assign(averaging.means(list(own), what, weight))
+                weights = data_weights.of_all(model.parameters())
+                averaging.assign(averaging.means(list(own), what, weights))
         yield
     finally:
         replicas.reshard(model)
@@ -148,12 +148,12 @@ def _averaged(what: str, model: nn.Module, own: dict[Tensor, Tensor]) -> None:
 
     differing = averaging.differing(list(names), what)
     originals = {own[tensor]: tensor for tensor in differing if tensor not in rules}
-    weight = data_weights.weight_of(model.parameters())
-    means = averaging.means(list(originals), what, weight)
+    weights = data_weights.of_all(model.parameters())
+    means = averaging.means(list(originals), what, weights)
     averaging.assign((originals[t], mean) for t, mean in means)
     averaging.broadcast_in_place([t for t in differing if rules.get(t) is Rule.FIRST], 0, what)
     reduce = functools.partial(everyone.reduce_for, what)
-    mean_model.settle(model, set(differing), [own], reduce, [weight])
+    mean_model.settle(model, set(differing), [own], reduce, [weights[runtime.world().rank]])
 
     buffers = [names[t] for t in originals.values() if not isinstance(t, nn.Parameter)]
     if unknown := [n for n in buffers if "running_" not in n and "num_batches_tracked" not in n]:

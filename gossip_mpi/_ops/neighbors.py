@@ -88,7 +88,8 @@ def neighbor_allreduce(
         first = link.channel.world.rank // local_size * local_size
         members, flat = range(first, first + local_size), host.view(-1)
         out, inbox = torch.empty_like(flat), flat.new_empty(len(flat) + local_size)
-        shard = yield from collectives.reduce_shard(link, members, flat, "mean", out, inbox)
+        mean = collectives.reduction("mean")
+        shard = yield from collectives.reduce_shard(link, members, flat, mean, out, inbox)
         shard.copy_((yield from gossip(link, header, shard)))
         yield from collectives.share_shards(link, members, out)
         return out.view(host.shape)
