@@ -42,18 +42,17 @@ def main():
     testbed.enter(arguments)
     texts, held_out = example.load_texts()
     contenders = {
-        "DistributedDataParallel, 16 bits": (ddp, None, 1),
-        "FSDP2 with an all-reduce between hosts": (hybrid, None, 1),
-        "FSDP2 with Auto": (within_hosts, gm.optim.Auto, 1),
-        "FSDP2 with Auto, 15% more steps": (within_hosts, gm.optim.Auto, 1.15),
+        "DistributedDataParallel, 16 bits": (ddp, None),
+        "FSDP2 with an all-reduce between hosts": (hybrid, None),
+        "FSDP2 with Auto": (within_hosts, gm.optim.Auto),
     }
-    for name, (build, wrapper, longer) in contenders.items():
+    for name, (build, wrapper) in contenders.items():
         model = build()
         optimizer = torch.optim.AdamW(model.parameters(), example.RATE)
         optimizer = wrapper(optimizer) if wrapper else optimizer
         gm.barrier()
         began = testbed.now()
-        example.train(model, optimizer, texts, round(arguments.steps * longer))
+        example.train(model, optimizer, texts, arguments.steps)
         with gm.averaged(model) if wrapper else torch.no_grad():
             seconds, loss = testbed.now() - began, torch.no_grad()(model)(held_out).item()
         if gm.rank() == 0:
