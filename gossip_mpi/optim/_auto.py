@@ -123,8 +123,8 @@ class Auto(GossipOptimizer):
         for device in {param.device for param in trained if not param.is_cpu}:
             torch.accelerator.synchronize(device)
         now = time.perf_counter()
-        # A step that matches the rate has waited for the links.
-        apart = idle or _rate.measures(self._stepper.agent.step - 1)
+        # The step before a measurement of the rate may have waited for the one before.
+        apart = idle or _rate.measures(self._stepper.agent.step)
         self._seconds.append(0.0 if apart else now - (self._ended or now))
         self._ended = now
         if len(self._seconds) == TIMED_STEPS:

@@ -75,8 +75,9 @@ class DiLoCo(GossipOptimizer):
         x⁺ = φ⁺
 
     φ are the weights after the last outer step. Between outer steps, and on a single rank, only the
-    wrapped optimizer steps. Choose it to carry over a DiLoCo recipe, or for long runs on links that
-    allow only rare exchanges. Every rank builds it, with the same arguments.
+    wrapped optimizer steps. Choose it to carry over a DiLoCo recipe. In the short runs of
+    docs/slow-links.md, `AdaptWithCombine` with fragments did better for the same bytes. Every rank
+    builds it, with the same arguments.
 
     Paper: [Douillard et al., 2023](https://arxiv.org/abs/2311.08105), for the complete graph.
     Fragments and the delay follow [Streaming DiLoCo](https://arxiv.org/abs/2501.18512).

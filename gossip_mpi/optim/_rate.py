@@ -8,7 +8,6 @@ pool a few numbers of their gradients to find that factor, and multiply the rate
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Callable, Iterator
 
 import torch
@@ -19,7 +18,9 @@ from gossip_mpi.optim._team import Team
 
 SAMPLES = 128
 _LONGEST_GAP = 512
-_SHARE = "share of the mean gradient"
+# A measurement is used so many steps later, or before the next, so that no step waits for it.
+_LAG = 32
+_SHARE, _FOUND = "share of the mean gradient", "share that is not in use yet"
 
 
 def is_adaptive(optimizer: optim.Optimizer) -> bool:
@@ -66,17 +67,25 @@ class RateMatcher:
             g = _sample(self._agent, idle)
             self._pooled = self._team.pool(torch.stack([g, g.square()]), "step() with match_rate")
 
+    def settle(self) -> None:
+        """Moves a measurement that is under way into the agent's memory. A rank may do so alone."""
+        if self._pooled:
+            (mean, square), self._pooled = self._pooled(), None
+            shares = (mean.square() / square)[square > 0]
+            self._agent.memory[_FOUND] = float(shares.mean().nan_to_num())
+
     def take(self) -> None:
-        """Every rank calls this, once all have made their offers."""
-        pooled, self._pooled = self._pooled, None
-        if not pooled:
+        """Every rank calls this between two steps."""
+        agent, memory = self._agent, self._agent.memory
+        if not (measures(agent.step) or agent.step % _LAG == 0):
             return
-        mean, square = pooled()
-        used = square > 0
-        share = self._team.first(float((mean[used].square() / square[used]).mean()), "match_rate")
-        if not math.isnan(share):
-            memory, share = self._agent.memory, max(1 / self._agent.size, share)
+        self.settle()
+        if _FOUND in memory and (share := self._team.first(memory.pop(_FOUND), "match_rate")):
+            share = max(1 / agent.size, share)
             memory[_SHARE] = (memory.get(_SHARE, share) + share) / 2
+
+    def forget(self) -> None:
+        self._pooled = None
 
     def _decouples(self, group: dict) -> bool:
         """Whether the decay is lr × weight_decay, whatever the gradient."""

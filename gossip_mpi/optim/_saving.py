@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from collections.abc import Mapping
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gossip_mpi.errors import GossipError
 from gossip_mpi.optim._snapshots import Snapshot
 from gossip_mpi.optim._stepper import Stepper
 
@@ -18,6 +20,10 @@ _WHOLE_MODEL = [[0, 1]]
 
 def save(stepper: Stepper) -> dict[str, Any]:
     agent, connection = stepper.agent, stepper.planner.connection
+    # After a failure or a shutdown the rate does without its last measurement.
+    with contextlib.suppress(GossipError):
+        if stepper.rate and not stepper.broken:
+            stepper.rate.settle()
     saved = {
         "algorithm": agent.name,
         "topology": agent.topology._fingerprint,
@@ -76,6 +82,8 @@ def load(stepper: Stepper, saved: Mapping[str, Any]) -> None:
     rounded = stepper.options.wire_dtype and own and "wire" not in own
     stepper.origins.references = None if rounded else table("reference")
     stepper.broken = None
+    if stepper.rate:
+        stepper.rate.forget()
     stepper.disconnect()
 
 

@@ -169,9 +169,9 @@ class Ranks(Team):
 
         self.together(comparing_the_models)
 
+    @runtime.across_replicas()
     def pool(self, values: Tensor, what: str) -> Callable[[], Tensor]:
-        values = values * self.weight
-        return runtime.across_replicas()(lambda: everyone.reduce_for(what, values, "mean"))
+        return everyone.reduce_for(what, values * self.weight, "mean", async_op=True).wait
 
     @runtime.across_replicas()
     def mixer(

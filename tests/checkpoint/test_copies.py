@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import gossip_mpi as gm
 from gossip_mpi.checkpoint import _copies, _layout, _state
+from gossip_mpi.data import _random_states
 from tests.checkpoint.helpers import disk_full_after, names, on_rank_0, plain, traffic, trained
 from tests.checkpoint.test_failures import flip_a_bit, on_ranks, refused
 
@@ -140,5 +141,5 @@ def test_the_random_state_is_that_of_the_models_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_rng_state", lambda device: states[str(device)])
     model = torch.nn.Module()
     model.parameters = lambda: [SimpleNamespace(is_cuda=True, device=torch.device("cuda:1"))]
-    assert _state.capture({"model": model})["random"]["cuda"] == [1]
-    assert _state.capture({})["random"]["cuda"] == [0]
+    assert _random_states.capture(_state._gpu_of({"model": model}))["cuda"] == [1]
+    assert _random_states.capture(_state._gpu_of({}))["cuda"] == [0]

@@ -8,7 +8,6 @@ import argparse
 from collections.abc import Sequence
 
 import gossip_mpi as gm
-from gossip_mpi._transport import library
 from gossip_mpi.cli._output import print_table
 from gossip_mpi.cli.doctor import _cards, _facts, _findings, _links, _method
 from gossip_mpi.cli.run import _launcher
@@ -52,6 +51,8 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _buffers(ranks: Sequence[_facts.Facts]) -> str:
+    from gossip_mpi._transport import library
+
     if library.takes_device_memory():
         return f"handed to MPI, since {library.STAGING}=0"
     if all(rank.accepts_cuda for rank in ranks):
