@@ -121,7 +121,9 @@ class ShardSampler(Sampler[int]):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that the loop received, whatever workers read ahead."""
-        return {"options": dict(self._options), **self._position.save()}
+        # Without weights, the state is as in the first release.
+        options = {k: v for k, v in self._options.items() if k != "weights" or v is not None}
+        return {"options": options, **self._position.save()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Makes the next pass go on from a saved position.
