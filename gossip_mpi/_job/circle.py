@@ -9,12 +9,16 @@ from gossip_mpi._job.world import World
 from gossip_mpi._transport.channel import Channel, Gate, Route, Transfer
 from gossip_mpi.errors import GossipError
 
-# Shards may differ in their number of buckets, and yet all ranks must use up the same tags.
+# Each channel reserves this many tags: shards may differ in their number of buckets, but all ranks
+# must agree on the next free tag.
 _TAGS = 1 << 12
 
 
 class Circle:
-    """A `World` that counts replicas. Its waits, and what its errors call ranks, are the job's."""
+    """A `World` in which `rank` and `size` count replicas.
+
+    All else, such as waiting and the rank numbers in errors, is left to the whole job's `World`.
+    """
 
     _world: World
 

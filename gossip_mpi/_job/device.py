@@ -24,13 +24,13 @@ _LOCAL_RANKS = (
     "PALS_LOCAL_RANKID",
     "SLURM_LOCALID",
 )
-# With these a scheduler or a container runtime hands out cards.
+# Variables through which a scheduler or a container runtime assigns GPUs.
 _GRANTS = "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "SLURM_STEP_GPUS", "SLURM_JOB_GPUS"
 _DRIVER = "/dev/nvidiactl"
 
 
 def launchers_local_rank() -> int | None:
-    """Known before MPI starts, and counted over all of the job, whatever the communicator."""
+    """The local rank that the launcher set. It needs no MPI, and ignores any sub-communicator."""
     return next((int(os.environ[name]) for name in _LOCAL_RANKS if name in os.environ), None)
 
 
@@ -54,7 +54,7 @@ def choose_device(local_rank: int) -> torch.device:
 
 
 def check_usable(local_rank: int) -> None:
-    """Raises unless a kernel runs. Torch also lists cards that are busy, or too old for it."""
+    """Raises unless a kernel runs, since torch also lists GPUs that are busy or too old for it."""
     import torch
 
     try:
@@ -73,12 +73,12 @@ def was_given_gpus() -> bool:
     for name in _GRANTS:
         if name in os.environ:
             return os.environ[name] not in ("", "-1", "NoDevFiles")
-    # Slurm leaves the driver in sight of a job that has asked for no card.
+    # Under Slurm the driver is visible even to a job that has asked for no GPU.
     return os.path.exists(_DRIVER) and "SLURM_JOB_ID" not in os.environ
 
 
 def why_no_gpu() -> str:
-    """The cause and the cure."""
+    """Why torch finds no GPU, and what the user can do about it."""
     import torch
 
     if not torch.accelerator.current_accelerator():
@@ -102,7 +102,7 @@ def _accelerator() -> str | None:
     import torch
 
     found = torch.accelerator.current_accelerator(check_available=True)
-    # Apple's has neither side streams nor float64.
+    # Apple's MPS backend has neither side streams nor float64.
     return found.type if found and found.type != "mps" else None
 
 

@@ -33,7 +33,7 @@ _SHUT_DOWN = (
 _FORKED = "a forked child of a rank cannot communicate; call this in the rank itself"
 _PING_SECONDS = 1.0
 _ABORT_SECONDS = 5
-# The buffers of a request that a loss has cut short.
+# Keeps buffers alive: MPI may still write to those of a request that a rank's death has cut short.
 _kept: list[object] = []
 
 
@@ -51,7 +51,7 @@ def install(world: World) -> None:
     def crash(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         if os.getpid() != pid or MPI.Is_finalized():
             return report(kind, error, trace)
-        # torch.distributed's hook holds back what ours prints until it returns, which is too late.
+        # torch.distributed's excepthook buffers stderr until our hook returns, and ours aborts.
         sys.stderr = sys.__stderr__ if isinstance(sys.stderr, io.StringIO) else sys.stderr
         print(f"gossip_mpi: rank {world.rank} failed, which ends the job:", file=sys.stderr)
         report(kind, error, trace)
@@ -65,7 +65,7 @@ def install(world: World) -> None:
     def before_finalize(*_: object) -> None:
         if os.getpid() != pid or failing or MPI.Is_finalized():
             return
-        # An uncaught exception whose hook another library replaced. pytest sets the same name.
+        # `sys.last_value` reveals a crash even if our excepthook was replaced. pytest sets it too.
         if world.size > 1 and hasattr(sys, "last_value") and "pytest" not in sys.modules:
             _abort(f"rank {world.rank} failed, which ends the job")
         if not world.left and (complaint := leave(world)) and world.rank == 0:
@@ -125,7 +125,7 @@ def _abort(reason: str = "") -> None:
 
 
 def leave(world: World, cause: BaseException | None = None) -> str | None:
-    """Waits for all ranks and ends this one's part. Returns what was wrong with their steps."""
+    """Waits for all ranks and leaves the job. Returns an error text if their step counts differ."""
     if isinstance(cause, Exception):
         # A rank that needs this one would end the job before the traceback shows.
         log.warning("rank %d shuts down during an exception", world.rank, exc_info=cause)
@@ -158,7 +158,7 @@ def leave(world: World, cause: BaseException | None = None) -> str | None:
 
 
 def _wait_for_all(world: World) -> tuple[int, int, int]:
-    """The most and the fewest steps taken, and whether any rank has raised; zeros after a loss.
+    """The most and fewest steps of any rank, and whether any has raised; zeros if a rank dies.
 
     Rank 0 may evaluate for hours after the others have finished, so the only deadline is for the
     next rank's progress thread to answer.

@@ -1,8 +1,9 @@
 """Tells `gossip-mpi run` how a job fares, where mpiexec does not.
 
-The command listens on a port of its host, as mpiexec does. A random word, which the ranks get in
+The command listens on a port of its host, as mpiexec does. A random token, which the ranks get in
 their environment, sets its job's reports apart from whatever else reaches that port. Each rank's
-keeper runs this file by its path, so it imports nothing of the package.
+parent process, its *keeper* (`cli/run/_keeper.py`), runs this file by its path, so the file imports
+nothing of the package.
 """
 
 from __future__ import annotations
@@ -15,19 +16,19 @@ import socket
 from typing import Any
 
 VARIABLE = "GOSSIP_MPI_SUPERVISOR"
-# In a job that survives, mpiexec can return 0 although all ranks died. So survivors say that they
-# have come to the end together, and then their keepers that they have exited with status 0.
+# Under --survive, mpiexec can return 0 although all ranks died. So success takes two reports:
+# FINISHED from a surviving rank, and EXITED from a keeper whose rank exited with status 0.
 FINISHED, EXITED = b"F", b"E"
 # mpiexec may never end after an abort, if a host is cut off.
 ABORTING = b"A"
-# With a checkpoint's directory and number. The answer is RESTART if hosts wait to join the job.
+# Sent with a checkpoint's directory and number. The answer is RESTART if hosts wait to join.
 SAVED, RESTART = b"S", b"R"
 # A part of the checkpoint is on none of the job's hosts.
 LACKING = b"L"
-# With the host's name. The connection stays open, for a byte at each beat.
+# Sent with the host's name. The connection stays open, and carries a byte for each heartbeat.
 PULSE = b"P"
 BEAT_SECONDS = 0.5
-# How long a report may take that no hurry depends on.
+# The timeout of a report that is not urgent.
 PATIENCE_SECONDS = 30
 
 
@@ -37,7 +38,7 @@ def directions() -> dict[str, Any]:
 
 
 def tell(report: bytes, seconds: float = PATIENCE_SECONDS, detail: Any = None) -> bytes:
-    """Returns the command's answer, or nothing if there has been none for so long."""
+    """Sends a report to `gossip-mpi run`. Returns its answer, or b"" if none comes in time."""
     connection, answer = connect(report, seconds, detail)
     if connection:
         connection.close()

@@ -52,7 +52,7 @@ class Place:
         return [transfer for transfer in transfers if not transfer.done]
 
     def move_to(self, comm: MPI.Intracomm, members: list[int]) -> list[MPI.Request]:
-        """Goes on among fewer ranks, and returns the requests that are left behind."""
+        """Switches to the survivors' communicator, and returns the old one's pending requests."""
         local = {self.members[peer] for peer in self.local_ranks}
         self.local_ranks = [rank for rank, member in enumerate(members) if member in local]
         self.comm, self.members = comm, members

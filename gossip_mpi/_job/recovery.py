@@ -1,8 +1,9 @@
 """Carries the job past a dead rank, with MPI's own fault tolerance (ULFM).
 
-Whoever meets a fault revokes the communicator, so that all meet it, and nothing more moves. Each
-rank then comes here from its next wait. The survivors shrink the communicator, tell each other
-how far they have come, and hand that to the parts of the library that must pick up again.
+The death of a rank is called a *loss*. The first rank to notice one revokes the communicator, so
+that communication fails on all ranks, and each enters `Recovery` from its next wait. The survivors
+shrink the communicator, tell each other how many calls and rounds they have made, and notify the
+parts of the library that must resume.
 """
 
 from __future__ import annotations
@@ -46,7 +47,7 @@ class Recovery:
         # The calls whose result this rank still lacks, and those that any survivor lacked.
         self._lacking: set[tuple[str, int]] = set()
         self._lacked: set[tuple[str, int]] = set()
-        # The era that the sequence of calls in progress belongs to.
+        # Inside an `atomic` function (`_ops/survival.py`), the era in which it began.
         self.sequence_era: int | None = None
         self._watchers: list[weakref.WeakMethod[Callable[[], object]]] = []
         self._callbacks: list[Callable[[list[int]], object]] = []
@@ -118,7 +119,7 @@ class Recovery:
         (self._lacking.add if lacking else self._lacking.discard)((name, number))
 
     def was_begun(self, name: str, number: int) -> bool:
-        """Whether any survivor had come as far as this call, or past this round, at a loss."""
+        """Whether, at a loss, any survivor had begun this call or finished this round."""
         return number < self._highest.get(name, 0)
 
     def all_had(self, name: str, number: int) -> bool:
@@ -128,7 +129,7 @@ class Recovery:
 
     @contextlib.contextmanager
     def sequence(self, era: int) -> Iterator[None]:
-        """Inside, a loss after `era` interrupts calls, which would otherwise run again."""
+        """Inside, once `era` is over, a collective call raises `Interrupted` and is not retried."""
         self.sequence_era = era
         try:
             yield
@@ -144,7 +145,10 @@ class Recovery:
         return bool(self._world.progress.fault) and self._run()
 
     def finish(self, counts: dict[str, int], wait: Callable[[], object]) -> list[dict[str, int]]:
-        """Each survivor's `counts`, once all have left their programs. `wait` ends at a loss."""
+        """Each survivor's `counts`, once all have ended their programs.
+
+        `wait` must block until they have, or until another rank dies.
+        """
         self._counts |= counts
         # The last regrouping finds who is alive, and undoes whatever is still in flight.
         while self._run():
@@ -202,7 +206,7 @@ class Recovery:
         """Whether `flag` is true on all survivors. They agree on that, whoever dies meanwhile."""
         flags, began = array.array("i", [flag]), time.monotonic()
         request = comm.Iagree(flags)
-        # MPI gives the answer and also reports the deaths, which are known or will be met again.
+        # Iagree sets `flags` even if it raises for a death, which is known or is noticed later.
         with contextlib.suppress(MPI.Exception):
             while not request.Test():
                 waited = time.monotonic() - began

@@ -26,10 +26,10 @@ _LEAST_START_SECONDS = 300
 
 _world: World | None = None
 _comm: Any = None
-# This rank's `Circle`, once replicas have several ranks, and whether `world` now stands for it.
+# This rank's `Circle`, set by `gm.replica_mesh`, and whether `world()` now returns it.
 _circle: Any = None
 _across = ContextVar("across replicas", default=False)
-# Which of the host's cards is this rank's. A model stays on it when ranks are renumbered.
+# Which of the host's GPUs is this rank's. It stays the same when a death renumbers the ranks.
 _card: int | None = None
 
 
@@ -156,7 +156,7 @@ def replica_size() -> int:
 
 @contextlib.contextmanager
 def across_replicas() -> Iterator[None]:
-    """Inside, the job is the ranks that hold this rank's shard. No user's code may run there."""
+    """Inside, `world()` has only the ranks that hold this rank's shard. Run no user code there."""
     token = _across.set(True)
     try:
         yield

@@ -1,8 +1,9 @@
 """Finds out why a wait does not end.
 
-A rank that has waited a moment sends a probe along each unfinished transfer. The peer drops it
-if it has posted its half or is still computing, and answers if it has left or failed. If it is
-itself waiting, it passes the probe on. A probe that returns to its sender proves a deadlock.
+A rank that has waited a moment sends a probe to the peer of each unfinished transfer. The peer
+ignores it if it has posted the matching send or receive or is still computing, and answers if it
+has left or failed. If the peer is itself waiting, it passes the probe on. A probe that returns to
+its sender proves a deadlock.
 """
 
 from __future__ import annotations
@@ -49,7 +50,7 @@ class Watchdog:
         self._pass_on([], self._probes_sent, activity, transfers)
 
     def abandon(self, channel: Channel, sends: list[Transfer]) -> None:
-        """Frees the messages that a closed channel would leave unmatched for good."""
+        """Has the messages of a closed channel received and dropped, or they would never match."""
         for peer, tag, _ in {send.route for send in sends}:
             self._tell(peer, kind="unwanted", tag=tag)
         for peer, tag in self._unwanted.pop(channel, ()):

@@ -62,7 +62,7 @@ class World(Place):
         """Every rank must call this, in the same order."""
         self.check()
         self.recovery.check_era()
-        # A tag is never used again, since a late message of its first user could still come.
+        # A tag is never reused, since a late message from its earlier channel could still arrive.
         while self.next_tag + tags > len(self.progress.comms) * (self.progress.last_tag + 1):
             if self.recovery.enabled:  # A loss revokes the first communicator only.
                 raise GossipError("this job has used up MPI's message tags; build fewer optimizers")

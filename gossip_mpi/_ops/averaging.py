@@ -36,7 +36,7 @@ def check_same_steps(what: str) -> None:
 
 
 def differing(tensors: Sequence[Tensor], what: str) -> list[Tensor]:
-    """Those whose bits are not the same on all ranks. Only a digest of each is sent."""
+    """The tensors whose bits are not the same on all ranks. Only a digest of each is sent."""
     if runtime.world().size == 1:
         return []
     raw = (packed([tensor]).view(torch.uint8).numpy().data for tensor in tensors)
@@ -48,7 +48,7 @@ def means(
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Each tensor with its mean. Integers are rounded; equal numbers stay exact.
 
-    `weights` are all ranks', over their mean.
+    `weights` has each rank's data weight, scaled so that their mean is 1.
     """
     for batch in batches(tensors, what):
         steps = functools.partial(_mean_steps, own := packed(batch), weights)
@@ -143,7 +143,7 @@ def batches(tensors: Sequence[Tensor], what: str) -> Iterator[list[Tensor]]:
 
 
 def packed(batch: list[Tensor]) -> Tensor:
-    """On the host. They leave a device together, since the host waits for each copy."""
+    """The batch as one flat CPU tensor. Joining it on the device makes that one blocking copy."""
     return torch.cat([tensor.detach().reshape(-1).to(batch[0].device) for tensor in batch]).cpu()
 
 

@@ -61,7 +61,7 @@ class Calls:
         name: str | None = None,
         alone: Callable[[], Any] | None = None,
     ) -> Handle[Any]:
-        """`alone` gives the result of a call between neighbors that a loss has undone."""
+        """`alone` gives a neighbor call's result without neighbors, if a rank's death aborts it."""
         number, self._count = self._count, self._count + 1
         tag = (number if name is None else _digest(name)) % self._lanes
         begin = functools.partial(steps, Link(self.channel, tag), number)
@@ -73,7 +73,7 @@ class Calls:
 
 
 def calls() -> Calls:
-    """The job's operations. Every other channel is opened after one of them, so this is first."""
+    """The job's unnamed collective calls. Their channel is opened before any other."""
     return _calls_of(runtime.world())
 
 
@@ -117,7 +117,7 @@ def call(
 
 
 def begin_sequence(what: str) -> int:
-    """Returns the era in which all ranks have come here, and gives them the same free tags."""
+    """Begins an `atomic` function: the ranks agree on the next free tag. Returns `Recovery.era`."""
     world = runtime.world()
     recovery = world.recovery
 

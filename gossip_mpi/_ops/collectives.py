@@ -14,14 +14,14 @@ from torch import Tensor
 from gossip_mpi._transport.channel import Link, Steps
 from gossip_mpi.errors import GossipError
 
-# A header is a call's description and a rank, twice. MPI accepts a short message silently, so
-# no data moves between two ranks before their headers agree.
+# Before a call, ranks swap headers of two entries, each a call's description and a rank. MPI
+# accepts a message that is too short silently, so no data moves before the headers agree.
 _TEXT_BYTES = 380
 _ENTRY_BYTES = _TEXT_BYTES + 4
 # Up to this size latency outweighs bandwidth, and a tree beats sending to every rank.
 _SMALL_BYTES = 1 << 16
 
-# Writes what it makes of the ranks' parts into its second argument.
+# Reduces the ranks' parts, its first argument, into its second.
 Reduction = Callable[[Sequence[Tensor], Tensor], None]
 REDUCTIONS: dict[str, Callable[..., Tensor]] = {
     "sum": torch.add,
@@ -77,7 +77,7 @@ def agree(link: Link, description: str) -> Steps:
 
 
 def agree_with(link: Link, descriptions: dict[int, str]) -> Steps:
-    """Returns an error for each peer that gives another description than it gets."""
+    """Swaps descriptions with each peer, and returns an error for each whose own differs."""
     mine = {peer: _entry(text, link.channel.world.rank) for peer, text in descriptions.items()}
     headers = {peer: bytearray(2 * _ENTRY_BYTES) for peer in mine}
     yield [link.receive(header, peer) for peer, header in headers.items()] + [

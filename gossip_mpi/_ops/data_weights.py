@@ -1,4 +1,4 @@
-"""How much each rank's data counts. An optimizer is told, and the mean model must know too."""
+"""Remembers each optimizer's `data_weight` by parameter, since the mean model needs it too."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from gossip_mpi._job import runtime
 
-# By the numbers that the ranks began with. It is empty if all weigh the same.
+# Each rank's weight, by its number at the start of the job. Empty if all weigh the same.
 Weights = Mapping[int, float]
 
 _known = WeakIdKeyDictionary()
@@ -21,7 +21,7 @@ def declare(params: Iterable[Tensor], weights: Weights) -> None:
 
 
 def relative(weights: Weights) -> list[float]:
-    """For each rank that is left, its weight over the mean of theirs."""
+    """The surviving ranks' weights, scaled so that their mean is 1."""
     job = runtime.world()
     left = [weights.get(job.first_number(rank), 1.0) for rank in range(job.size)]
     return [weight * len(left) / sum(left) for weight in left]

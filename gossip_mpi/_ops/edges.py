@@ -47,7 +47,7 @@ def checked(given: Neighbors, rank: int, size: int) -> Neighbors:
 
 
 def spread(blocks: Neighbors, local_size: int, place: int) -> Neighbors:
-    """From neighboring blocks to the rank that has this place in each."""
+    """Turns neighboring blocks of `local_size` ranks into the rank at offset `place` in each."""
     sources, destinations = (
         {block * local_size + place: weight for block, weight in weights_of(side, "").items()}
         for side in blocks[1:]
@@ -56,7 +56,7 @@ def spread(blocks: Neighbors, local_size: int, place: int) -> Neighbors:
 
 
 def describe(rank: int, neighbors: Neighbors) -> dict[int, str]:
-    """For each peer, words that it gives too if it has the same edges with this rank."""
+    """For each peer, its edges with this rank as text. If both ends agree, so do their texts."""
     words: dict[int, str] = {}
     for sender, receiver in sorted(_edges(rank, neighbors)):
         peer = sender + receiver - rank

@@ -15,7 +15,7 @@ _SIGN = -1 << 63
 
 
 def encode(x: Tensor, op: str) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-    """What to reduce in place of x, and the function from that reduction to x's."""
+    """The tensor to reduce in place of x, and a function that converts the result back."""
     dtype = x.dtype
     if x.is_floating_point() or x.is_complex() or not (op == "sum" or dtype in STORAGE_ONLY):
         return x, lambda result: result

@@ -1,4 +1,4 @@
-"""Makes each collective call succeed on all survivors of a loss, or on none.
+"""When a rank dies, makes each collective call succeed on all survivors or on none.
 
 A call that has its result passes one more barrier before it returns. So if any rank has returned,
 all have the result, and if any lacks it, none has returned and all can run it again.

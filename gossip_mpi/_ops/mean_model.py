@@ -118,7 +118,10 @@ def _pool_variances(means: dict[Any, Any], over: Over) -> None:
 
 
 def _join_ranges(observers: list[Any], over: Over) -> None:
-    """Before it sees data, an observer has an empty range: from inf to -inf, or no channels."""
+    """Gives each quantization observer the union of the agents' ranges.
+
+    One that has seen no data has an empty range: from inf to -inf, or no channels.
+    """
     ends = {m.min_val: -1 for m in observers} | {m.max_val: 1 for m in observers}
     sizes = over("max", lambda own: [torch.tensor(own[end].numel()) for end in ends])
 
@@ -169,7 +172,7 @@ def _spectral_hooks(module: nn.Module) -> list[SpectralNorm]:
 
 
 def _observes(module: Any) -> bool:
-    # By their buffers, since torch and torchao each have classes of their own.
+    # Recognize observers by their buffers, since torch and torchao have separate classes.
     return "min_val" in module._buffers and "max_val" in module._buffers
 
 

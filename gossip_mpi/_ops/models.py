@@ -45,7 +45,7 @@ def averaged_for(what: str, model: nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _shards_averaged(what: str, model: nn.Module) -> Iterator[None]:
-    """In place, since FSDP gathers from views of its own into the shards' memory."""
+    """Averages shards in place, since FSDP all-gathers from its own views of their memory."""
     shards = [replicas.local(p) for p in model.parameters() if replicas.is_sharded(p)]
     own: dict[Tensor, Tensor] = {}
     try:
@@ -74,7 +74,8 @@ def _whole_tensors_averaged(what: str, model: nn.Module) -> Iterator[None]:
         # Only inference mode may write to a tensor that was made in it.
         with torch.inference_mode(any(map(Tensor.is_inference, own.values()))):
             _averaged(what, model, own)
-            # Some modules put the buffer itself in their state_dict, so the block gets stand-ins.
+            # Some modules put the buffer object itself in their state_dict. They get a second
+            # tensor object, which keeps the mean after the block.
             stand_ins = {t: t.data for t in own if not t.requires_grad}
         for table, name, buffer in buffers:
             table[name] = stand_ins.get(buffer, buffer)
@@ -113,7 +114,7 @@ def consensus_distance(model: nn.Module) -> float:
 
 
 def _holders(param: Any) -> int:
-    """How many ranks of a replica have the same numbers of it."""
+    """How many ranks of a replica hold a copy of this rank's part of `param`."""
     if not replicas.is_sharded(param):
         return runtime.replica_size()
     sizes = zip(param.device_mesh.shape, param.placements, strict=True)
@@ -140,7 +141,7 @@ def _averaged(what: str, model: nn.Module, own: dict[Tensor, Tensor]) -> None:
     names = {tensor: name for name, tensor in named if rules.get(tensor) is not Rule.OWN}
     averaging.check_alike(((names[t], t) for t in names if rules.get(t) is not Rule.OBSERVED), what)
     warn_of_sync_batch_norm(model)
-    # One memo keeps the strides, and the memory that tensors share.
+    # deepcopy keeps strides, and with one memo tensors that shared memory still share it.
     memo: dict[int, Any] = {}
     for tensor, values in own.items():
         with torch.inference_mode(values.is_inference()):

@@ -163,7 +163,10 @@ def with_neighbors(
 
 
 def _neighbors(topology: Graph, step: int | None, local_size: int) -> tuple[Neighbors, str]:
-    """In blocks, a rank's neighbors are those that have its place in the neighboring blocks."""
+    """This rank's neighbors, and a description of the graph for the ranks to compare.
+
+    With blocks, they are the ranks at this rank's offset in the neighboring blocks.
+    """
     blocks, left_over = divmod(runtime.size(), local_size)
     if left_over:
         raise ValueError(f"local_size is {local_size}; it must divide the {runtime.size()} ranks")

@@ -63,7 +63,7 @@ def replica_mesh(size: int | None = None) -> DeviceMesh:
 
 
 def is_sharded(tensor: object) -> bool:
-    """Whether it is a DTensor, whose module is slow to import."""
+    """Whether `tensor` is a DTensor. It avoids `isinstance`, as that class is slow to import."""
     return hasattr(tensor, "_local_tensor")
 
 
@@ -90,7 +90,7 @@ def check(tensor: Any) -> None:
 
 
 def reshard(model: torch.nn.Module) -> None:
-    """After a forward pass FSDP may still show its whole parameters, which are only copies."""
+    """Makes FSDP expose its shards again: after a forward pass it may expose gathered copies."""
     for module in model.modules() if _mesh is not None else ():
         if hasattr(module, "_get_fsdp_state"):
             module.reshard()  # type: ignore[operator]
@@ -128,7 +128,7 @@ def _agreed_size(size: int | None) -> int:
 
 
 def _start_group(size: int) -> None:
-    """Only the replica is in it, so no other connection than MPI's has to leave the host."""
+    """Starts `torch.distributed` for this replica alone, so between replicas only MPI connects."""
     world, device = runtime.world(), runtime.device()
     place = world.rank % size
     first, timeout = world.rank - place, timedelta(seconds=world.timeout)

@@ -36,18 +36,18 @@ def measuring_the_links() -> list[Hop]:
     enough, size = _SECONDS + _ROUND_TRIPS * pings, _BYTES[0]
     while True:
         if (share := ((half := trips(size)) / enough).max()) >= 1 or size >= _BYTES[1]:
-            # Twice, since one may meet a hiccup. So may the trip that seemed long enough.
+            # Take the faster of two trips, as any one may be delayed by chance, `half` included.
             whole = np.minimum(trips(2 * size), trips(2 * size))
             if (whole > enough).any() or size >= _BYTES[1]:
                 break
         size *= 4 if share < 0.4 else 2
-    # What the second half adds is free of the burst that a rate limiter lets through.
+    # `whole - half` leaves out the initial burst that a rate limiter lets through.
     seconds = np.maximum.reduce([whole - half, whole / 2, pings / 2])
     return list(map(Hop, pings.tolist(), (size / seconds).tolist()))
 
 
 def _trip(channel: Channel, size: int) -> float:
-    """The seconds until the next rank says that it has got so many bytes from this one."""
+    """The seconds until the next rank acknowledges `size` bytes from this one."""
     world = runtime.world()
     before, after = (world.rank - 1) % world.size, (world.rank + 1) % world.size
     # Random, as a tunnel may compress.

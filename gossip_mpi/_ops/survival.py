@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 def on_loss(callback: Callable[[list[int]], object]) -> None:
-    """Calls `callback(lost)` on this rank after each loss, if the job survives it.
+    """Calls `callback(lost)` on this rank each time that ranks die and the job survives.
 
     `lost` has the numbers that the dead ranks began with, and `gm.rank()` and `gm.size()` are
     already the new ones. It runs inside one of the library's calls, and must not communicate.
@@ -28,10 +28,11 @@ def on_loss(callback: Callable[[list[int]], object]) -> None:
 
 
 def atomic(action: Callable[P, T]) -> Callable[P, T]:
-    """Makes a function of several collective calls start again, on all ranks, after a loss.
+    """Makes a function of several collective calls start again, on all ranks, if a rank dies.
 
-    Each call succeeds on all survivors or on none. So the first that the loss undoes is the same
-    on all, and every rank makes exactly one such call before it starts again.
+    Each call succeeds on all survivors or on none, so all are interrupted in the same call. A rank
+    that is interrupted elsewhere fails in `end_sequence` instead, which keeps the ranks' counts of
+    calls equal.
     """
 
     @functools.wraps(action)

@@ -31,11 +31,13 @@ class RankLog:
 
     def __init__(self, file: Path) -> None:
         self._file = file
-        # The header and the first step of the last start of the run that recorded anything.
+        # The file has a section for each start of the run. These are the header and the first step
+        # of the last section that has a record.
         self.header: dict[str, Any] = {}
         self.first_step = self.largest_size = 0
         self.damaged_lines = 0  # Counted by `records`.
-        # By the line of each start's first record: its size, and the step before which it counts.
+        # By the line of each section's first record: the job's size, and the first step that a
+        # later section has repeated.
         self._starts: dict[int, tuple[int, float]] = {}
         self._length, started = 0, None
         with file.open("rb") as lines:
@@ -58,7 +60,7 @@ class RankLog:
         self._starts = {at: (size, min(end, step)) for at, (size, end) in self._starts.items()}
 
     def records(self) -> Iterator[dict[str, Any]]:
-        """The lines that count, each with the `size` of the job that wrote it."""
+        """The records that no resumed run has replaced, each with the `size` of its job."""
         size, end, self.damaged_lines = 0, 0.0, 0
         with self._file.open("rb") as lines:
             # A run that is still going may have added a start since the first reading.
@@ -76,7 +78,7 @@ def path(directory: Path, rank: int) -> Path:
 
 
 def read(directory: Path) -> dict[int, RankLog]:
-    """Each rank's log. Steps that were taken again, after a resume, count as last taken."""
+    """Each rank's log. Of a step that a resumed run has repeated, only the last record counts."""
     if not directory.is_dir():
         raise GossipError(f"{directory} is not a directory; give the one that gm.RunLog wrote to")
     found = map(RankLog, sorted(directory.glob("rank-*.jsonl")))

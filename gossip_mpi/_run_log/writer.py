@@ -26,7 +26,7 @@ from gossip_mpi.optim._optimizer import GossipOptimizer
 
 log = logging.getLogger("gossip_mpi")
 
-# A sketch reads the whole model, and is most of a line.
+# A sketch (see sketch.py) is slow to compute, and is most of a line's bytes.
 _STEPS_PER_SKETCH = 10
 
 
@@ -129,7 +129,7 @@ class RunLog:
         try:
             yield
         except OSError as error:
-            # At the start, any other fault is a path that the user should hear of at once.
+            # When opening the log, any error but a lack of space means a bad path, so it is raised.
             if not started and error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise
             log.warning("%s ends here, and training goes on: %s", self._path, error)

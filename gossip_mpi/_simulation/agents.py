@@ -42,7 +42,7 @@ class Agents:
         ]
 
     def become(self, rank: int) -> nn.Module:
-        """Points the one model at an agent's tensors."""
+        """Points the tensors of `self.model`, which all agents share, at this agent's values."""
         for tensor, stack in self.stacks.items():
             tensor.data, tensor.grad = stack[rank], None
         return self.model
@@ -122,7 +122,7 @@ class Agents:
         return torch.full([self.size], value, device=param.device)
 
     def _copy_with(self, values: dict[Tensor, Tensor]) -> nn.Module:
-        # A copy of a view would take all agents' values along.
+        # Clone first, since deepcopy of a view would copy the whole stack of all agents.
         for tensor, value in values.items():
             tensor.data, tensor.grad = value.clone(), None
         return copy.deepcopy(self.model)

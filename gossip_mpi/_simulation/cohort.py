@@ -1,4 +1,4 @@
-"""Steps all agents as one, whose parameters are their stacks. That is far less Python."""
+"""A fast path: one stepper updates all agents at once, on their stacked parameters."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class Cohort:
         """Whether the algorithm treats each number of each agent alike."""
         hooks = "step_values", "whole_gradient", "after_step"
         own = any(getattr(type(stepper.rule), name) is not getattr(Rule, name) for name in hooks)
-        # Blocks and fragments would cut across the agents.
+        # A codec's blocks, and fragments, would span several agents' rows of a stack.
         cuts = not stepper.wire.plain or stepper.schedule.fragments > 1
         return stepper.agent.size > 1 and not (own or cuts or stepper.inner)
 
@@ -86,7 +86,7 @@ class Cohort:
 
 
 def like(first: Stepper, team: Team, optimizer: SimpleNamespace) -> Stepper:
-    """A stepper that is built as the first one was, for other groups or another state."""
+    """A stepper with the rule, options and topology of `first`, for another team and state."""
     parts = first.rule, first.options, first.topology
     stepper = Stepper(first.agent.name, *parts, team, optimizer)
     stepper.start([])

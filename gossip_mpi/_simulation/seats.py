@@ -121,7 +121,7 @@ class Seats:
         self._cohort = None
 
     def _each(self, gradients: Gradients) -> Iterator[Stepper]:
-        """Each stepper, while the one model is its agent's."""
+        """Yields each stepper, with the shared model set to that agent's values and gradients."""
         if self._cohort:
             yield from self._cohort.each(gradients)
             return
@@ -150,7 +150,7 @@ class Seats:
     def _pass_on_edits(self) -> None:
         for index, group in enumerate(self.optimizer.param_groups):
             seen = self._seen[index] if index < len(self._seen) else group
-            # Only edits, since some optimizers keep each agent's own state in the group.
+            # Copy only changed settings, since some optimizers keep an agent's state in the group.
             edits = {key: value for key, value in group.items() if seen.get(key) is not value}
             for wrapper in self._wrappers:
                 if index == len(wrapper.param_groups):

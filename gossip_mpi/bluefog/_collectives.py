@@ -197,7 +197,7 @@ def _given(
 
 
 def _is_plain_mean(tensor: Tensor, neighbors: Neighbors) -> bool:
-    """A 16-bit sum could overflow; such tensors are weighted in float32 and rounded once."""
+    """Whether to add first and divide after: for equal weights, unless 16 bits could overflow."""
     weights = {neighbors.self_weight, *neighbors.sources.values()}
     return weights == {1 / (1 + len(neighbors.sources))} and wide(tensor.dtype) == tensor.dtype
 

@@ -105,7 +105,10 @@ class Distributed(Optimizer):
         self._counted = True
 
     def _is_due(self) -> bool:
-        """Called once in each step. One that no forward pass has come before counts as a pass."""
+        """Whether this step communicates. Call it once in each step.
+
+        A step with no forward pass before it counts as one pass.
+        """
         self._passes[0] += not self._counted
         due, self._counted = max(self._passes) >= self._every, False
         self._passes = [0 if due else count for count in self._passes]
@@ -168,7 +171,7 @@ class _Combining(Distributed):
     def _combine(self) -> None:
         if self._sent:
             (handle, params, sent), self._sent = self._sent, None
-            # Edits since the message was built survive; without any, this adds exactly 0.
+            # Add what has changed in the parameters since they were sent, so that it is not lost.
             mixed = synchronize(handle).add_(flattened(params).sub_(sent))
             assign(params, unflattened(mixed, params))
 

@@ -1,4 +1,7 @@
-"""Moves parts between the disks of hosts that share no file system. Every rank calls these."""
+"""Copies parts, the ranks' checkpoint files, between hosts that share no file system.
+
+Every rank calls `spread` and `fetch`.
+"""
 
 from __future__ import annotations
 
@@ -52,7 +55,7 @@ def deal(
             holders[number].add(host)
     for number, holding in holders.items():
         while len(holding) < min(copies, len(set(hosts))):
-            # The part's own rank if need be, or else the next one of the least busy.
+            # Prefer the rank that saved the part, then the least busy, then the next in order.
             _, _, _, rank = min(
                 (rank != number, len(shares[rank]), (rank - number) % size, rank)
                 for rank in range(size)
@@ -66,7 +69,7 @@ def deal(
 def fetch(
     what: str, checkpoint: Path, wanted: Part | None, use: Callable[[Part, BinaryIO], Any]
 ) -> Any:
-    """Returns `use` of a verified copy of the part, from this rank's disk or else another's."""
+    """Returns `use(wanted, file)` for a verified copy, from this rank's disk or else another's."""
     # The files that have failed the checksum, which other ranks may see too.
     spoiled: list[Any] = []
     problem: GossipError | None = None
@@ -123,7 +126,7 @@ def _list_for_all(wanted: list[Any]) -> list[Any]:
 
 
 def _pair(reports: list[Any]) -> list[Any]:
-    """For each rank the rank and the file that it gets its part from, and what it sends to whom."""
+    """For each rank, [(peer, file identity) to receive from, list of (part, peer) to send]."""
     answers: list[Any] = [[None, []] for _ in reports]
     offers = [dict(offered) for _, _, offered in reports]
     for rank, (number, spoiled, _) in enumerate(reports):

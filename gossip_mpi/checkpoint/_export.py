@@ -54,7 +54,7 @@ def _plain_state(model: torch.nn.Module) -> dict[str, Any]:
 
 
 def _whole(tensor: Any) -> torch.Tensor | None:
-    """Only rank 0 keeps it, so no other holds more than one tensor at a time."""
+    """The unsharded tensor on rank 0, and None on the others, which only help to gather it."""
     whole = tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()
     return None if runtime.rank() else whole.cpu()
 

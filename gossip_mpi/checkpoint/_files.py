@@ -24,7 +24,7 @@ def read(path: Path | BinaryIO, *, mmap: bool = False) -> Any:
 
 
 def write(path: Path, content: Any) -> None:
-    """`torch.save` to the disk itself, refusing what `read` would refuse."""
+    """`torch.save` with an fsync. It raises for content that `read` could not load."""
     content = _without_numpy_scalars(content)
     try:
         with durable(path) as file:
@@ -86,7 +86,7 @@ def _save(content: Any, file: BinaryIO) -> None:
 
 
 def _without_numpy_scalars(value: Any) -> Any:
-    """They slip into schedulers and metrics unnoticed, and torch would not read them back."""
+    """NumPy scalars slip into schedulers and metrics, and `weights_only` would not load them."""
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, dict):

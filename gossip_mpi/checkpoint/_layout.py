@@ -1,7 +1,8 @@
 """The files of a checkpoint, as docs/checkpoints.md describes them.
 
-No rank relies on seeing what another wrote, so hosts need not share a file system: a checkpoint is
-finished if any rank sees its manifest, which is written only after every part is on disk.
+Each rank writes one file, its *part*. No rank relies on seeing what another wrote, so hosts need
+not share a file system: a checkpoint is finished if any rank sees its manifest, which is written
+only after every part is on disk.
 """
 
 from __future__ import annotations
@@ -56,11 +57,11 @@ def parts_in(checkpoint: Path) -> list[int]:
 
 
 class Survey(NamedTuple):
-    """The rising numbers of the checkpoints that any rank sees."""
+    """The numbers of the checkpoints that any rank sees, by state, in ascending order."""
 
     finished: list[int]
     unfinished: list[int]
-    # With neither manifest nor marker. It was finished once, so loading must name the loss.
+    # Neither a manifest nor an "unfinished" marker: files are lost, which loading must report.
     damaged: list[int]
     not_finite: list[int]
 
@@ -78,7 +79,7 @@ def survey(directory: Path, what: str) -> Survey:
 
 
 def is_checkpoint(path: Path, rank: int) -> bool:
-    """Whether it is a single checkpoint, what is left of one, or a link that leads nowhere."""
+    """Whether `path` is a single checkpoint, the remains of one, or a dangling link."""
     if not path.exists():
         return path.is_symlink()
     return bool(_FOLDER.fullmatch(path.resolve().name)) or any(
@@ -87,7 +88,7 @@ def is_checkpoint(path: Path, rank: int) -> bool:
 
 
 def check_none_inside(newest: Path) -> None:
-    """A save to the path of a checkpoint puts the new one inside it, where no survey looks."""
+    """Raises if the latest save may lie inside another checkpoint, where `survey` misses it."""
     manifest = newest / MANIFEST
     for name in filter(_FOLDER.fullmatch, _names(newest.parent)):
         for inner in (newest.parent / name).glob(f"gossip-[0-9]*/{MANIFEST}"):
@@ -100,9 +101,9 @@ def check_none_inside(newest: Path) -> None:
 
 
 def begin(checkpoint: Path) -> bool:
-    """Returns whether this rank made the folder, as one rank for each directory does."""
+    """Makes the checkpoint's folder. Of the ranks that share it, only its maker gets True."""
     checkpoint.parent.mkdir(parents=True, exist_ok=True)
-    # The marker comes first and lies outside, since an empty folder alone means lost files.
+    # The marker comes first, outside the folder, since an unmarked empty folder counts as damaged.
     _marker(checkpoint).touch()
     try:
         checkpoint.mkdir()

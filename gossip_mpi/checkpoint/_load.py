@@ -57,7 +57,7 @@ def load(
         read = functools.partial(_layout.read_part, checkpoint)
         part = _copies.fetch(_WHAT, checkpoint, parts[runtime.rank()], read)
     else:
-        # Each place in a replica has a shard of its own.
+        # The ranks of a replica hold different shards, so each shard is averaged separately.
         places = runtime.replica_size()
         for place in range(places):
             ranks = range(place % size, size, places)
@@ -98,7 +98,7 @@ def _first_to_see(sees: Callable[[], bool]) -> int:
 def _manifest(checkpoint: Path) -> tuple[int, int, dict[int, Part]]:
     """How many ranks saved it, on how many hosts each, and the parts that this rank may read."""
     path = checkpoint / _layout.MANIFEST
-    # A kill may have left some hosts without their copy.
+    # A job that was killed during a save may have left some hosts without the manifest.
     if (reader := _first_to_see(path.exists)) < 0:
         raise _layout.damaged(path, "is missing")
 
@@ -118,7 +118,7 @@ def _manifest(checkpoint: Path) -> tuple[int, int, dict[int, Part]]:
 
 
 def _mend(checkpoint: Path, parts: list[Part], copies: int, lost: Part, file: BinaryIO) -> None:
-    """Replaces a copy that went with a host, so that another host may go before the next save."""
+    """Replaces a copy that was lost with its host, so that losing another host does no harm."""
     try:
         _layout.begin(checkpoint)
         _layout.add_copy(checkpoint, runtime.rank(), lost, file)
@@ -130,7 +130,7 @@ def _mend(checkpoint: Path, parts: list[Part], copies: int, lost: Part, file: Bi
 def _average(
     checkpoint: Path, ranks: range, parts: dict[int, Part], state: Mapping[str, Any]
 ) -> tuple[dict[str, Any], dict[str, ModelMean]]:
-    """A part with the mean of these ranks' objects, the first's plain values, no random states.
+    """One part with the mean of these ranks' objects, the first one's values and no random state.
 
     Rank 0 reads each saved part once, and sends the result to all.
     """

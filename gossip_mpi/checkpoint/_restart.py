@@ -10,7 +10,7 @@ from gossip_mpi.checkpoint import _layout
 from gossip_mpi.checkpoint._together import decided, together
 from gossip_mpi.errors import GossipError
 
-# Where the program has looked for its newest checkpoint. A save elsewhere it would not resume from.
+# The directories given to `load`. Only a save to one of them may end the job for a restart.
 _resumes_from: set[Path] = set()
 
 

@@ -92,7 +92,8 @@ def _save(
         _layout.finish(checkpoint, parts, rank, copies)
 
     try:
-        # A host that is away may have the manifest of one of them, and need its copies from us.
+        # With copies, unfinished checkpoints stay until this one is done: an absent host may have
+        # the manifest of one, and need its parts from these hosts.
         together(_WHAT, lambda: remove(found.unfinished if copies == 1 else []))
         entries, not_finite = decided(_WHAT, write, _tell_parts)
         parts = [_layout.Part(*entry) for entry in entries]

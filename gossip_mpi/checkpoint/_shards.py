@@ -16,7 +16,7 @@ _SHARD = "shard"
 
 
 def saved(item: Any) -> Any:
-    """The item's `state_dict`."""
+    """The item's `state_dict`, with this rank's shard in place of each DTensor."""
     if isinstance(item, Module):
         replicas.reshard(item)
         state = item.state_dict()

@@ -70,14 +70,14 @@ def modules_in(state: Mapping[str, Any]) -> dict[str, Module]:
 
 
 def _gpu_of(state: Mapping[str, Any]) -> torch.device | None:
-    """Where the weights are, and so dropout draws. That need not be the current device."""
+    """The weights' GPU, whose generator dropout uses. It need not be the current device."""
     weights = [item for item in state.values() if isinstance(item, Parameter)]
     weights += [weight for module in modules_in(state).values() for weight in module.parameters()]
     return next((weight.device for weight in weights if weight.is_cuda), None)
 
 
 def not_finite(state: Mapping[str, Any], part: dict[str, Any]) -> str | None:
-    """The name of a tensor that shows divergence. Masks and empty ranges hold inf on purpose."""
+    """The name of a tensor with NaN, or of a trained one with inf. Masks hold inf on purpose."""
     named = {name: item for name, item in state.items() if isinstance(item, Parameter)}
     for name, module in modules_in(state).items():
         named |= module.named_parameters(name)
@@ -101,7 +101,8 @@ def restore(
     """Every rank calls this. If loading or `then` fails on one, all are left as they were."""
     objects = objects_in(state)
     together(what, lambda: _check_fit(state, objects, part))
-    # Samplers were tried on copies. They come last, since one in use could not be put back.
+    # `_check_fit` has loaded copies of the samplers. The real ones load last, since that cannot be
+    # undone for one in use.
     samplers = {name: item for name, item in objects.items() if isinstance(item, ShardSampler)}
     others = {name: item for name, item in objects.items() if name not in samplers}
     before = together(what, lambda: {name: _copy(_get(item)) for name, item in others.items()})
@@ -119,7 +120,7 @@ def restore(
     try:
         together(what, apply)
     except GossipError:
-        # Even those not reached: an optimizer that loaded on some ranks must load on all.
+        # Roll back all objects, loaded or not: an optimizer that loads on some ranks must on all.
         for name, item in others.items():
             _set(item, before[name])
         _random_states.restore(random, gpu)
@@ -163,7 +164,7 @@ def _set_or_explain(name: str, item: Any, saved: Any) -> None:
 
 
 def _kind(item: Any) -> dict[str, Any]:
-    """What must stay the same, and torch does not check: it loads Adam's state into SGD."""
+    """What must match on loading. Torch checks too little: it would load Adam's state into SGD."""
     kind: dict[str, Any] = {}
     if isinstance(item, (Optimizer, LRScheduler)):
         kind["class"] = type(item).__name__

@@ -70,7 +70,10 @@ def together(what: str, action: Callable[[], T], error: type[Exception] = Gossip
 def decided(
     what: str, action: Callable[[], Any], decide: Decide, error: type[Exception] = GossipError
 ) -> Any:
-    """This rank's entry of `decide(every rank's result of action)`. JSON must hold both."""
+    """Runs `action` on all ranks and `decide(results)` on rank 0; returns this rank's entry.
+
+    The results and the entries travel as JSON.
+    """
     cause = problem = result = None
     try:
         result = action()
@@ -105,7 +108,7 @@ def decided(
 
 
 def from_rank_0(what: str, action: Callable[[], Any]) -> Any:
-    """The result of `action` on rank 0, which may hold whatever a part may."""
+    """Gives all ranks the result of `action` on rank 0: anything that a checkpoint can hold."""
     file = io.BytesIO()
 
     def write() -> int:

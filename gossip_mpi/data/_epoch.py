@@ -18,8 +18,8 @@ log = logging.getLogger("gossip_mpi")
 class Position:
     """A sampler's place in its epochs.
 
-    A loaded position is used up only when the loop receives a batch of it, since a loader with
-    workers reads ahead as soon as anyone calls `iter` on it.
+    A position from `load` stays pending until the loop receives its first batch, since a loader
+    with workers reads ahead as soon as anyone calls `iter` on it, even if nobody iterates.
     """
 
     def __init__(self, rank: int, size: int, length: int) -> None:
@@ -63,14 +63,14 @@ class Position:
         self.current = None
 
     def restore_random(self) -> None:
-        # A loader that has delivered one batch may be running side by side with this one.
+        # Two batches, since a loader that has delivered only one may be starting beside this one.
         _catch_up(batches=2)
         if self.random is not None:
             _random_states.restore(self.random)
 
     def advance(self) -> None:
         _loaded.discard(self)
-        # Of samplers saved together, only the first to resume may turn the generators back.
+        # Of samplers saved together, only the first to resume may restore the random states.
         for other in _loaded:
             if other.random == self.random:
                 other.random = None
@@ -81,14 +81,14 @@ _loaded: weakref.WeakSet[Position] = weakref.WeakSet()
 
 
 def _catch_up(batches: int = 1) -> None:
-    """Uses up the loaded positions whose workers have delivered without asking for more."""
+    """Advances loaded positions whose batches have reached the loop with no call to the sampler."""
     for position in list(_loaded):
         if (epoch := position.current) and (epoch.delivered() >= batches or epoch.has_ended()):
             position.advance()
 
 
 class Epoch(Iterator[int]):
-    """One pass. It begins at its first index, since a DataLoader makes some that it never reads."""
+    """One pass. It begins when first read, since a DataLoader makes iterators it never uses."""
 
     def __init__(
         self,
@@ -173,7 +173,7 @@ class Epoch(Iterator[int]):
         return position.state(self.number, self._taken, None) if self._workers else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Replaces the sampler's own state, which that loader took as early and has just loaded."""
+        """For a StatefulDataLoader: overrides the sampler's state, which it has just loaded too."""
         if state:
             self._position.load(
                 state | {"random": state["random"] or self._position.replaced_random}

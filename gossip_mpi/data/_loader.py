@@ -49,7 +49,10 @@ class Reader:
             self.obstacle = "the DataLoader has in_order=False"
 
     def progress(self) -> tuple[int, bool]:
-        """Batches that workers have delivered and, once no index is left, if the loop is over."""
+        """How many batches workers have delivered, and whether the loop has ended.
+
+        The second value is valid only once the sampler has run out of indices.
+        """
         fields = self._fields
         if self._last:
             return self._last
@@ -100,7 +103,8 @@ def _unbatched(source: Any) -> Any:
 def _asks(fields: dict[str, Any], sampler: object, indices: object) -> bool:
     inner, batches = _unbatched(fields.get("_index_sampler")), fields.get("_sampler_iter")
     if isinstance(batches, GeneratorType):
-        # One that reads only a sampler of torch's, or another of ours, runs in another thread.
+        # The running generator is our caller, unless it reads only a torch sampler or another
+        # ShardSampler: then it is running in another thread.
         alone = type(inner) is type(sampler) or type(inner).__module__.startswith("torch.")
         return batches.gi_running and (inner is sampler or not alone)
     if inner is sampler:

@@ -147,7 +147,7 @@ class ShardSampler(Sampler[int]):
         return other
 
     def _indices(self, epoch: int, start: int) -> Iterator[int]:
-        """The pass goes round and round `order`, from `first` on in strides."""
+        """This rank's samples in `epoch` from `start` on: `order[first + stride * i]`, wrapping."""
         first, stride, order = 0, 1, None
         # A shuffled even split needs no taking over, since it deals all samples anew each epoch.
         if self._survivors() != self._members and (self._owners is not None or not self._shuffle):

@@ -93,7 +93,7 @@ def by_dirichlet(classes: np.ndarray, size: int, seed: int, alpha: float) -> np.
         for places in spans(length):
             owners[members[places]] = np.searchsorted(cuts, places, side="right")
     del in_order, members
-    # A rank without samples could not be padded. It takes a random one of the richest rank's.
+    # An empty share cannot be padded, so it takes one random sample from the largest share.
     counts = counted(owners, size)
     for empty in np.flatnonzero(counts == 0):
         richest = counts.argmax()

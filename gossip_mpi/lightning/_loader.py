@@ -26,10 +26,10 @@ _END = object()
 
 
 class Loader:
-    """Stands in for a loader, and runs it on random numbers that are apart from the model's.
+    """Wraps a loader, and runs it with random states of its own, apart from the model's.
 
-    A pass then follows from the epoch alone. So a resumed run can repeat it up to the saved batch,
-    and ranks that read one stream shuffle it alike.
+    The batches then depend on the epoch alone. So a resumed run can replay them up to the saved
+    one, and ranks that read one stream shuffle it alike.
     """
 
     def __init__(self, loader: Any, strategy: Any, *, split: bool) -> None:
@@ -70,13 +70,13 @@ class Loader:
         if self._state is not None:
             self._loader.load_state_dict(self._state)
         else:
-            # The shorter of several loaders goes round and round.
+            # Lightning may cycle the shorter of several loaders, hence the modulo.
             self._skip = batches % len(self) if _has_length(self._loader) else batches
 
     def _places(self, length: int) -> range:
-        """Which of so many batches are this rank's. Those past the end are repeats."""
+        """The indices of this rank's share of `length` batches. Those past the end are padding."""
         size = runtime.size()
-        # All must take every step, and log the same metrics.
+        # Pad, so that all ranks take every step and log the same metrics.
         padded = self._trains or (length < size and not self._predicts)
         return range(runtime.rank(), length + -length % size * padded, size)
 

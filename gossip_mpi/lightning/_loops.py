@@ -21,11 +21,12 @@ def adapt(trainer: Any) -> None:
     _before(logger, "on_epoch_end", functools.partial(_merge_metrics, trainer))
     _before(loop, "on_run_start", functools.partial(_resume_loaders, trainer))
     loop._get_monitor_value = functools.partial(_monitored, trainer)
-    # These two would make each step wait for all ranks, and communicate in a signal handler.
+    # Lightning's SIGTERM handling would make each step wait for all ranks, and would communicate
+    # inside a signal handler.
     loop._broadcast_sigterm_tensor = lambda: None
     signals = trainer._signal_connector
     signals._sigterm_notifier_fn = lambda *_: setattr(signals, "received_sigterm", True)
-    # Neither holds here.
+    # Neither warning applies: loaders resume in mid-epoch, and epoch metrics cover all ranks.
     warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before")
     warnings.filterwarnings("ignore", r"It is recommended to use `self.log\(.*sync_dist=True")
 
@@ -60,13 +61,13 @@ def _merge_metrics(trainer: Any) -> None:
 
 
 def _monitored(trainer: Any, key: str) -> float | None:
-    """A plateau scheduler may watch a metric of single steps, which is each rank's own."""
+    """The ranks' mean of a plateau scheduler's metric, since a per-step one differs by rank."""
     value = trainer.callback_metrics.get(key)
     return None if value is None else everyone.allreduce(float(value), op="mean")
 
 
 def _resume_loaders(trainer: Any) -> None:
-    """Lightning began this pass before it had restored its place, and would not skip anything."""
+    """Restarts the loaders at the saved batch. Lightning starts them before it restores that."""
     fit = trainer.fit_loop
     if fit.is_resuming:
         for loader in fit._combined_loader.flattened:

@@ -22,9 +22,9 @@ def folder(path: Any) -> str:
 
 
 def save(io: Any, path: Any, own: dict[str, Any], options: Any) -> dict[str, Any]:
-    """Returns what the checkpoint must hold to find the parts.
+    """Writes this rank's part, and returns what the main checkpoint must hold to find the parts.
 
-    Their names are new, so a checkpoint that is being replaced stays whole until it has been.
+    Each save uses new file names, so the checkpoint that it replaces stays whole meanwhile.
     """
     entry = {"name": broadcast_object(uuid.uuid4().hex), "size": runtime.size()}
     io.save_checkpoint(own, _part(path, entry["name"]), storage_options=options)

@@ -176,7 +176,7 @@ class GossipStrategy(ParallelStrategy):
 
     def remove_checkpoint(self, filepath: Any) -> None:
         if self.local_rank == 0 and not os.path.islink(filepath):
-            # Hosts that share a disk all try.
+            # Hosts that share a disk all try to remove it, so it may be gone already.
             with contextlib.suppress(OSError):
                 self.checkpoint_io.remove_checkpoint(_parts.folder(filepath))
         super().remove_checkpoint(filepath)

@@ -27,7 +27,7 @@ from gossip_mpi.topology import Topology
 
 class _AnyGraph(Combine):
     def on_graph(self, agent: Agent) -> None:
-        """Push-sum weighs the ranks evenly on any."""
+        """Checks nothing, since push-sum weighs the ranks evenly on any graph."""
 
 
 class AsyncPushSum(GossipOptimizer):
@@ -100,7 +100,7 @@ class AsyncPushSum(GossipOptimizer):
         return loss
 
     def _replan(self) -> None:
-        """Every rank starts anew once the parameters are others, or have been loaded."""
+        """Builds a new `PushSum`, on all ranks, if the set of parameters changed or was loaded."""
         stepper = self._stepper
         if stepper.agent.size == 1 or (plan := stepper.planner.current()) is self._plan:
             return
@@ -120,7 +120,7 @@ class AsyncPushSum(GossipOptimizer):
 def push_parameters(average: PushSum, params: Sequence[Tensor], mix: Callable[[], None]) -> None:
     """Makes the parameters the value of `average`, calls `mix`, and takes the new value."""
     with span("mix"):
-        # A step moves x itself and not the mass, so that a small weight cannot magnify it.
+        # The optimizer updates x and not the mass wx, so a small w cannot magnify the update.
         views = unflattened(average.mass, params)
         for view, param in zip(views, params, strict=True):
             view.copy_(param)

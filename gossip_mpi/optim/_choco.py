@@ -18,7 +18,7 @@ from gossip_mpi.topology import Topology
 
 
 class Choco(Rule):
-    # h, and Wh − h.
+    # h, the neighbors' copy of this rank's model, and Wh − h.
     state = "public", "public_pull"
     runs_when_idle = True
     message_parts = ("change",)

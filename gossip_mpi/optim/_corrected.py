@@ -19,14 +19,15 @@ from gossip_mpi.optim._rule import Agent, Rule
 from gossip_mpi.topology import Topology, _push, from_graph
 from gossip_mpi.topology._analysis import smallest_eigenvalue
 
-# A graph that leaves less room than this is too near divergence, and is made lazy.
+# Where `room` is below _LEAST_ROOM the graph is too near divergence, so mixing_rate becomes _LAZY.
 _LEAST_ROOM, _LAZY = 0.1, 0.5
 
 
 def room(topology: Topology, exact: bool, mixing_rate: float, name: str = "the rule") -> float:
-    """The largest mask with which the RMS pair converges, from linearizing it.
+    """The bound on |tau| below which DSGRMS, or with `exact` EDSGRMS, is linearly stable.
 
-    It is not above 0 if the graph itself diverges. Exact diffusion needs more of the graph.
+    It is 0 or less if the algorithm diverges on this graph even with tau = 0. For `exact`, that
+    case is `ExactDiffusion`.
     """
     eigenvalue = smallest_eigenvalue(topology)
     if eigenvalue is None or (exact and topology.period != 1):
@@ -210,7 +211,7 @@ class Push(Rule):
         return {"weight": float(weights[agent.rank])}
 
 
-# The agents of a simulation share one.
+# Cached, so that the agents of a simulation share one topology.
 _pushed = functools.lru_cache(maxsize=8)(_push.pushed)
 
 

@@ -41,7 +41,8 @@ class CorrectedMomentum(Floored):
         super().on_settings(agent)
         momentum = max(float(group["momentum"] or 0) for group in agent.param_groups)
         checked = agent.memory.get("checked_momentum", -1.0)
-        # Half of the margin may be used up, so a rising schedule is not simulated every step.
+        # Check again only once the momentum has used up half of the last check's margin, so that a
+        # rising schedule is not simulated at every step.
         if momentum > ((checked + _with_margin(checked)) / 2 if checked > 0 else checked):
             found = choose(
                 agent.topology, momentum, agent.mix_every, self.variant, self.mixing_rate
@@ -134,7 +135,10 @@ class DecentLaM(GossipOptimizer):
 def choose(
     topology: Topology, momentum: float, mix_every: int, variant: str, mixing_rate: float | None
 ) -> tuple[Choice, float]:
-    """The first allowed form that is stable with a margin, or else the last, and its growth."""
+    """The first (variant, mixing_rate) that is stable with a margin, and a growth of 0.
+
+    If none is, the last one and the factor by which it grows the disagreement in a round.
+    """
     choices = [("published", mixing_rate or 1.0)] if variant != "stabilized" else []
     if variant != "published":
         choices += [("stabilized", rate) for rate in ([mixing_rate] if mixing_rate else _RATES)]

@@ -1,8 +1,8 @@
-"""DiLoCo: many steps of an inner optimizer, and then one of Nesterov's on the way they went.
+"""DiLoCo: many steps of an inner optimizer, and then a Nesterov step along their total change.
 
-With Δ = φ − x, what has been sent of Δ leaves x, and the rest stays in it. That rest is the
-progress made while the message traveled, and whatever compression dropped: x itself feeds the
-error back.
+φ holds the weights after the last outer step, and Δ = φ − x. An outer step takes out of x only the
+part of Δ that was sent. The rest, which is the progress made while the message traveled and
+whatever compression dropped, stays in x and is sent later. So error feedback needs no buffer.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ class _Outer(Rule):
         self.outer_lr, self.outer_momentum = float(outer_lr), float(outer_momentum)
 
     def after_loss(self, agent: Agent) -> None:
-        """No sum over the ranks has to be restored."""
+        """Keeps φ and m when a rank dies, where the default would zero them."""
 
 
 class OnAll(_Outer):
@@ -67,7 +67,7 @@ class OnGraph(_Outer):
 
 
 class DiLoCo(GossipOptimizer):
-    """Many steps of the wrapped optimizer, and then an outer step along the way that they went.
+    """Many steps of the wrapped optimizer, and then an outer step along their total change.
 
         Δ = φ − x
         m⁺ = μm + Δ

@@ -26,7 +26,7 @@ _ADAPTERS = {
 
 
 def check(optimizer: Optimizer) -> None:
-    """Looks at the first step only, when the callers on the stack show whose loop it is."""
+    """Raises if a framework's loop miscounts the ranks, and warns of DDP. First step only."""
     if optimizer in _checked or runtime.size() == 1:
         return
     framework, size = _framework()
@@ -47,7 +47,7 @@ def check(optimizer: Optimizer) -> None:
 
 
 def _framework() -> tuple[str, int]:
-    """Its name, if any, and the number of processes between which it splits the data."""
+    """The framework on the call stack, if any, and how many processes it splits the data among."""
     callers: dict[str, Any] = {}
     for frame, _ in traceback.walk_stack(sys._getframe()):
         module = frame.f_globals.get("__name__", "").replace(
@@ -81,7 +81,7 @@ def _is_kept_equal(optimizer: Optimizer) -> bool:
     if not (dist.is_available() and dist.is_initialized()):
         return False
     ours = {id(param) for group in optimizer.param_groups for param in group["params"]}
-    # Nothing leads from a parameter to the wrapper of its model.
+    # A parameter has no reference to its DistributedDataParallel, so search all objects.
     wrappers = [
         item for item in gc.get_objects() if issubclass(type(item), DistributedDataParallel)
     ]

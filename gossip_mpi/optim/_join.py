@@ -1,7 +1,8 @@
 """Lets ranks whose data has run out keep mixing until all are done.
 
-Inside a join, every step starts a vote that its rank never waits for. A rank that is done votes
-0, and learns from the result which optimizer the others step next, if any.
+Inside `opt.join()`, each step posts its optimizer's number to a nonblocking all-reduce of the
+maximum, a *vote*, and does not wait for it. A rank that is done votes 0 and waits. The result tells
+it which optimizer to step without gradients, or, if it is 0, that all are done.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ _DIGITS = 6
 
 # For each optimizer inside `join()`, the function that takes a step without gradients.
 _idle_steps: list[Callable[[], object]] = []
-# The same for a step that other ranks expect and this one has not ended, as after an exception.
+# That function for a step that was announced but not finished, as after an exception.
 _owed: list[Callable[[], object]] = []
 _votes = functools.cache(Calls)
 

@@ -15,7 +15,8 @@ from gossip_mpi.optim._options import Nonfinite, Overlap
 from gossip_mpi.optim._rule import Agent, Rule
 from gossip_mpi.topology import Topology
 
-# Dividing by a rate far below its peak amplifies rounding enough to destroy a run.
+# The default `lr_floor`, as a share of the peak learning rate. Dividing by a far smaller rate
+# amplifies rounding enough to destroy a run.
 _FLOOR_OF_PEAK, _FLOOR_OF_PEAK_IN_16_BITS = 1e-3, 0.1
 
 
@@ -187,7 +188,7 @@ class PmSGD(GossipOptimizer):
 
 
 class Floored(Momentum):
-    """Momentum that takes in the pull divided by the rate."""
+    """Momentum whose buffer also takes in (z − Wz)/lr, with a floor under that lr."""
 
     group_defaults: Mapping[str, Any] = {"momentum": 0, "lr_floor": None, "peak_lr": 0.0}
 

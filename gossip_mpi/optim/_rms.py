@@ -63,7 +63,7 @@ class Masked(Rule):
             return {"mask": 0.0}
         root = math.sqrt(max(1, sum(map(Tensor.numel, params))))
         if len({(p.device, p.dtype) for p in params}) == 1 and not next(iter(params)).is_cpu:
-            # The mask stays on the GPU, and its copy has come by the time that it is needed.
+            # The mask stays on the GPU. Its copy to the host is not awaited until `after_step`.
             norms = torch._foreach_norm(list(params), 2, _wide(next(iter(params))))
             mask = torch.stack(norms).double().norm().mul_(self.tau / root)
             return {"mask": mask, "mask on the host": streams.Reading(mask.view(1))}

@@ -15,7 +15,7 @@ from torch import Tensor
 from gossip_mpi.optim._rule import Rule
 
 _TAKEN = {"x", "g", "z", "pull", "lr"}
-# A rule may treat whole tensors only above or below some size, as clipping does.
+# Extreme scales, since a rule might use a norm only above or below a threshold, as clipping does.
 _SCALES = 1e-9, 1e9
 
 
@@ -32,13 +32,13 @@ def check_form(rule: Rule) -> None:
 
 
 def check(rule: Rule, numbers: Mapping[str, Any]) -> None:
-    """`numbers` are the plain values of `v`."""
+    """Raises for a common mistake in `rule`. `numbers` is what `v` holds besides tensors."""
     name, parts = type(rule).__name__, len(rule.message_parts)
     names = ["x", "g", *rule.state]
     generator = torch.Generator().manual_seed(0)
     shape = len(names) + 3 * parts, 8
     start = 1 + torch.rand(shape, dtype=torch.float64, device="cpu", generator=generator)
-    # One copy for all calls, so that whatever it counts shows.
+    # One copy for all calls, so that state that the rule wrongly keeps on itself shows.
     rule = copy.deepcopy(rule)
     # Each tensor is also scaled alone, since beside a huge x a clipped g would be lost.
     each_and_all = [*range(shape[0]), slice(None)]
@@ -46,7 +46,7 @@ def check(rule: Rule, numbers: Mapping[str, Any]) -> None:
         whole = start.clone()
         whole[scaled] *= scale
         cut = whole.clone()
-        # Other old contents of z must make no difference.
+        # The result must not depend on what z held before, so the two runs start with different z.
         cut[len(names) :][:parts] += 1
         for rows in whole, cut[:, :3], cut[:, 3:]:
             tensors = dict(zip(names, rows, strict=False))

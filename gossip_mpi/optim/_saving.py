@@ -20,7 +20,7 @@ _WHOLE_MODEL = [[0, 1]]
 
 def save(stepper: Stepper) -> dict[str, Any]:
     agent, connection = stepper.agent, stepper.planner.connection
-    # After a failure or a shutdown the rate does without its last measurement.
+    # Save the pending measurement of `match_rate`, unless a failure or shutdown has lost it.
     with contextlib.suppress(GossipError):
         if stepper.rate and not stepper.broken:
             stepper.rate.settle()
@@ -78,7 +78,8 @@ def load(stepper: Stepper, saved: Mapping[str, Any]) -> None:
     stepper.held = None
     if own.get("snapshot") is not None:
         stepper.held = Snapshot(table("snapshot"), [fragment for fragment, _ in turns])
-    # A run that rounded the weights themselves goes on doing so, and resumes to the same values.
+    # A checkpoint without "wire" is of a run that rounded the weights, not their distance from a
+    # reference (`_origins.py`). Keep to that, so that it resumes to the same values.
     rounded = stepper.options.wire_dtype and own and "wire" not in own
     stepper.origins.references = None if rounded else table("reference")
     stepper.broken = None
@@ -92,7 +93,7 @@ def _wire(stepper: Stepper) -> str:
 
 
 def _turns(stepper: Stepper) -> list[list[int]]:
-    """Each fragment that is in flight, and out of how many."""
+    """[fragment, number of fragments] for each fragment that is in flight."""
     schedule = stepper.schedule
     return [[t.fragment, schedule.fragments] for t in schedule.in_flight(stepper.agent.step)]
 

@@ -12,7 +12,7 @@ from gossip_mpi._ops import replicas
 
 
 class Shards:
-    """Stands for an optimizer, with its groups and its state."""
+    """A view of an optimizer's groups and state, with local shards in place of DTensors."""
 
     def __init__(self, optimizer: Any) -> None:
         self._optimizer, self._shards = optimizer, dict[Tensor, Tensor]()
@@ -36,7 +36,7 @@ class Shards:
         if grad is not None and grad.placements != param.placements:
             # Tensor parallelism may leave a gradient as a sum that is still to be taken.
             grad = param.grad = grad.redistribute(placements=param.placements)
-        # FSDP moves a shard when it first pads it.
+        # Set `data` each time, since FSDP reallocates a shard when it first pads it.
         shard.grad, shard.data = None, replicas.local(param)
         shard.requires_grad_(param.requires_grad)
         shard.grad = grad if grad is None else replicas.local(grad)
@@ -49,7 +49,7 @@ def whole(param: Tensor) -> Tensor:
 
 
 class _Group(ChainMap[str, Any]):
-    """What a rule notes in a group goes to the real one."""
+    """A parameter group with shards as its "params". Writes go to the optimizer's own group."""
 
     def __setitem__(self, key: str, value: Any) -> None:
         self.maps[-1][key] = value

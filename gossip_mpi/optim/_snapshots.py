@@ -1,4 +1,4 @@
-"""Delayed messages outside the exchange: in a checkpoint, or waiting for a connection."""
+"""Copies of delayed messages, for a checkpoint or until the ranks have connected."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class Snapshot:
         self.fragments.add(fragment)
 
     def message(self, bucket: Bucket, z: Flat, *, compare: bool = False) -> Flags:
-        """Sends the copies as they are."""
+        """Writes the stored copies into z, in place of the message that the rule would compute."""
 
         def copy(frame: Frame) -> None:
             frame.emit("z", frame.read("copy", widened=True), compare=compare)

@@ -10,7 +10,7 @@ from ._base import SAMPLED_STEPS, Topology
 from ._weights import Floats
 
 MOST_RANKS = 1024
-# Consensus is reached when so much of the disagreement of independent values is left.
+# Consensus counts as reached once disagreement has fallen to this share of its starting size.
 LEFT = 1e-3
 _MOST_DOUBLINGS = 30
 _ITERATIONS = 300
@@ -27,7 +27,7 @@ class Analysis(NamedTuple):
 
 
 def analyze(topology: Topology) -> Analysis:
-    """From dense matrices. A topology without a period is taken to repeat its first steps."""
+    """Works on dense matrices. A topology without a period is taken to repeat its first steps."""
     size = topology.size
     if size == 1:
         return Analysis(0, 0.0, 1.0, 0)

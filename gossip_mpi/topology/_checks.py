@@ -38,7 +38,7 @@ def matrix_weights(matrix: Any) -> SparseWeights:
         raise TypeError(f"W must be a square array of weights, not {type(matrix).__name__}")
     if array.ndim != 2 or array.shape[0] != array.shape[1] or array.size == 0:
         raise ValueError(f"W must be square, with a row for each rank, not of shape {array.shape}")
-    # Objects may be fractions.
+    # The object dtype is allowed for `fractions.Fraction`.
     if array.dtype.kind not in "biufO":
         raise TypeError(f"W must hold real numbers, not {array.dtype}")
     array = array.astype(np.float64, copy=False)

@@ -13,7 +13,7 @@ from ._weights import SparseWeights, Weights
 
 # A function without a period must connect the ranks within this many steps.
 _STEPS_TO_CONNECT = 1024
-# A whole period is checked and kept.
+# Limited, since every step of a period is checked and kept in memory.
 _MAX_PERIOD = 100_000
 
 
@@ -71,7 +71,7 @@ class Listed(Topology):
         if problem := disconnection(steps):
             when = f" over its period of {period} steps" if period > 1 else ""
             raise ValueError(f"the topology is disconnected{when}: {problem}")
-        # The name stays out, so that a checkpoint survives the renaming of a file.
+        # The fingerprint leaves out the name, so that checkpoints survive the renaming of a file.
         super().__init__(
             name,
             size,

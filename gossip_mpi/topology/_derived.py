@@ -1,4 +1,4 @@
-"""Topologies made from another: with two levels, for weighted ranks, or for those that are left."""
+"""Topologies made from another: hierarchical, with data weights, or without dead ranks."""
 
 import contextlib
 import functools
@@ -85,10 +85,11 @@ class _BlockWeights:
 
 
 class Weighted(Topology):
-    """Keeps the weighted mean of the ranks, where `graph` keeps the plain one.
+    """Mixing preserves the ranks' weighted mean, where `graph` preserves the plain one.
 
-    A heavier rank moves less. Along a two-way edge it gives way by the ratio of the two weights. On
-    a one-way graph only the ratio to the lightest of all ranks keeps the mean.
+    A rank with a larger data weight wᵢ moves less. For a symmetric W, rank i scales the weight that
+    it gives to j by min(wᵢ, wⱼ)/wᵢ. For any other it must scale by min(w)/wᵢ, with the least w of
+    all ranks.
     """
 
     def __init__(self, graph: Topology, weights: list[float]) -> None:
@@ -105,7 +106,7 @@ class Weighted(Topology):
 
 @functools.lru_cache(maxsize=64)
 def shrunk(graph: Topology, kept: tuple[int, ...]) -> Topology:
-    """A built-in graph becomes itself at the new size. Any other bridges the lost ranks."""
+    """The graph for the `kept` ranks: a built-in one is rebuilt, any other goes to `_bridged`."""
     size = len(kept)
     if size == graph.size:
         return graph
@@ -119,7 +120,7 @@ def shrunk(graph: Topology, kept: tuple[int, ...]) -> Topology:
 
 
 def _bridged(matrix: Floats, kept: tuple[int, ...]) -> Floats:
-    """What a rank took from a lost one, it takes from that one's sources.
+    """W without the dead ranks: the weight that a rank gave to one goes to that one's sources.
 
     This stochastic complement keeps rows and columns that sum to 1, symmetry, and connection.
     """

@@ -18,8 +18,8 @@ from ._weights import Floats, SparseWeights
 _MAX_RANKS = 1_000_000
 _SENDER = {"source", "src", "from", "sender"}
 _RECEIVER = {"target", "destination", "dst", "dest", "to", "receiver"}
-# Left out: comments, which a spreadsheet's #REF! is not, a pasted array's brackets and fences, and
-# the {} or {'weight': 0.5} around a weight of networkx.write_edgelist.
+# What to strip from a line: comments (but not a spreadsheet's errors, such as #REF!), brackets and
+# code fences around a pasted array, and the {'weight': ...} of networkx.write_edgelist.
 _SYNTAX = re.compile(
     r"#(?!N/A|NAME\?|[A-Z/0]+!).*|^```.*|[][]|\{('weight': (np\.\w+\()?)?|(?<=\d)\)(?=\})|\}"
 )
@@ -51,7 +51,7 @@ def from_file(path: str | os.PathLike[str], *, directed: bool | None = None) -> 
 
 def _read_npy(path: Path, directed: bool | None) -> SparseWeights:
     try:
-        # A mapping never unpickles, and allocates nothing on the word of a damaged header.
+        # A memory map never unpickles, and a damaged header cannot make it allocate a huge array.
         array = np.lib.format.open_memmap(path, mode="r")
     except ValueError as error:
         raise ValueError(f"this is not a plain array ({error}); numpy.save one of floats") from None

@@ -16,7 +16,10 @@ from ._weights import Floats, SparseWeights, Weights
 
 
 def pushed(given: Any, size: int) -> Topology:
-    """A graph whose columns sum to 1 needs no help; in any other, each rank splits evenly."""
+    """P for a topology, or for a matrix C. A doubly stochastic topology is its own P.
+
+    On any other topology, each rank splits evenly between itself and its destinations.
+    """
     if isinstance(given, Topology | str):
         graph = resolve(given, size)
         if graph._doubly_stochastic:

@@ -16,7 +16,7 @@ from gossip_mpi._ops.windows.window import Window
 from gossip_mpi._transport.channel import Task
 from gossip_mpi.topology import Topology
 
-# A rank that gets nothing back keeps this much, or its weight would underflow.
+# A rank stops sending at this weight, which would underflow if it received nothing.
 _LEAST_WEIGHT = 1e-4
 _PAUSE_SECONDS = 0.002
 

@@ -1,4 +1,4 @@
-"""A rank's side of a window that its neighbors reach, through its progress thread.
+"""Serves the neighbors' requests to a rank's window, in that rank's progress thread.
 
 MPI's own windows need the target's help on many networks, and have no deadline. So a request is
 a message, and is carried out under the progress lock, which makes it atomic.
@@ -41,7 +41,7 @@ class Request(NamedTuple):
     kind: Kind
     # Whether it waits while another rank holds the lock.
     exclusive: bool = False
-    # The scalar that goes with the data, or NaN to leave that alone.
+    # The push-sum weight that goes with the data, or NaN to leave the inbox's weight as it is.
     weight: float = math.nan
 
 
@@ -62,7 +62,7 @@ class Inbox:
 
 
 class Server:
-    """It answers for as long as any peer has its window, and lives as long as its tasks do."""
+    """Answers requests until all peers have dropped their windows. Its tasks keep it alive."""
 
     def __init__(
         self,
@@ -101,14 +101,14 @@ class Server:
         def after_earlier_requests(peer: int) -> Steps:
             yield [self.channel.send(array.array("d", Request(Kind.GOODBYE)), peer, _REQUEST)]
 
-        # Only the window could start this server again after a loss.
+        # The `Window` is gone, so nothing would restart this server after a rank's death.
         self.channel.lasts = False
         for peer in self.peers:
             self.channel.spawn_in(("to", peer), after_earlier_requests(peer))
         yield []
 
     def ask(self, peer: int, request: Request, data: Tensor | None = None) -> Steps:
-        """Returns, once the peer has carried it out, its weight and for a GET its tensor."""
+        """Sends a request, and returns the reply: the peer's weight, and for a GET its tensor."""
         channel, weight = self.channel, array.array("d", [0])
         transfers = [channel.receive(weight, peer, _REPLY)]
         theirs = self._buffer() if request.kind == Kind.GET else None

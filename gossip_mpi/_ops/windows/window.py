@@ -72,7 +72,7 @@ class Window:
         return {peer: Inbox(first, weight) for peer in self._neighbors.sources}
 
     def _restart(self) -> None:
-        """What was in flight or in an inbox is lost, and locks are free."""
+        """Starts over after a rank's death: requests and inboxes are dropped, and locks freed."""
         if not hasattr(self, "_server") or self._server.channel.closed:
             return
         for task in self._open:
@@ -90,7 +90,7 @@ class Window:
 
     @property
     def weight(self) -> float:
-        """A number, at first 1, that undergoes all that the tensor does: push-sum's weight."""
+        """Push-sum's weight: it starts at 1, and is scaled, sent and summed as the tensor is."""
         return self._server.weight
 
     def unread(self) -> dict[int, int]:
@@ -312,7 +312,7 @@ def _finish(pending: Handle[None], async_op: bool) -> Handle[None] | None:
 
 
 def _all_neighbors(topology: Topology | str | Neighbors) -> tuple[Neighbors, str]:
-    """With the mean of a period's weights."""
+    """This rank's neighbors over a whole period, with mean weights, and the graph's fingerprint."""
     rank, size = runtime.rank(), runtime.size()
     if isinstance(topology, Neighbors):
         return edges.checked(topology, rank, size), "given neighbors"

@@ -1,4 +1,4 @@
-"""Tries the paths that training takes between cards."""
+"""Checks that gossip and all-reduce between GPUs give the same numbers as on the CPU."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _NUMBERS = 1 << 20
 
 
 def exchange() -> dict[str, list[int]]:
-    """For each path, the ranks whose card got other numbers than the CPU. Every rank calls it."""
+    """For gossip and for all-reduce, the ranks whose GPU got it wrong. Every rank calls it."""
     import torch
 
     def after_steps(kind: Any, device: torch.device | str, **options: Any) -> torch.Tensor:

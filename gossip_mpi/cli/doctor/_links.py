@@ -42,7 +42,7 @@ def rounds(hosts: Sequence[str]) -> list[list[tuple[int, int]]]:
     for rank, host in enumerate(hosts):
         groups.setdefault(host, []).append(rank)
     inside = [(ranks[0], ranks[1]) for ranks in groups.values() if len(ranks) > 1]
-    # Pairs whose places have the same sum, modulo the number of hosts, have no host in common.
+    # Pairs whose host indices have the same sum, modulo the number of hosts, share no host.
     between: list[list[tuple[int, int]]] = [[] for _ in groups]
     for (i, first), (j, second) in itertools.combinations(enumerate(groups.values()), 2):
         between[(i + j) % len(groups)].append((first[0], second[0]))

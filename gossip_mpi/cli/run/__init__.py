@@ -164,7 +164,7 @@ def _start(
     size = sum(placement.values()) or arguments.n
     _allow_open_files(2 * size + 256)  # A connection from each keeper, and a probe of each host.
     command = _mpiexec(arguments, launcher, placement)
-    # By name only, since anyone on the host can read a command line.
+    # Export it by name: its value holds a secret token, and anyone can read a command line.
     command += ["-x", fate.VARIABLE] if launcher.open_mpi else []
     return supervise(
         [*command, *_KEEPER, *program],
@@ -194,7 +194,7 @@ def _count(text: str) -> int:
 
 
 def _reader(arguments: argparse.Namespace) -> Callable[[], _hosts.Hosts] | None:
-    """What gives the hosts as they are listed at that time."""
+    """A function that reads the current list of hosts, or None if none were given."""
     if arguments.hosts is not None:
         return functools.partial(_hosts.from_option, arguments.hosts)
     if arguments.hostfile is None:

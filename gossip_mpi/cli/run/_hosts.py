@@ -42,7 +42,7 @@ class Hosts:
         return {name: count for name, count in ranks.items() if count}
 
     def place_among(self, names: Iterable[str], most: int | None) -> dict[str, int]:
-        """As `place`, on only these hosts and in this order. None makes up for one that is gone."""
+        """As `place`, on only these hosts and in this order. A missing host's ranks are dropped."""
         room = self.slots | self.place(most) if self.unlimited else self.slots
         slots = {name: room.get(name, 0) for name in names}
         total = sum(slots.values())
@@ -82,7 +82,7 @@ def _parse(entries: Iterable[tuple[str, str]], source: str) -> Hosts:
         else:
             uncounted.append(f"{where}: {entry}")
     if counted and uncounted:
-        # Open MPI would take it for all of the host's cores, and MPICH for one.
+        # Without a number, Open MPI would give the host a slot for each core, and MPICH one slot.
         raise GossipError(f"{uncounted[0]} has no number of slots. Give one to every host or none.")
     if not slots.total():
         raise GossipError(f"{source} names no host with a slot. {_cure('')}")

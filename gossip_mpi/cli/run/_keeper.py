@@ -1,7 +1,7 @@
-"""Runs one rank as its child, and tells `gossip-mpi run` what mpiexec does not.
+"""The *keeper*: runs one rank as its child, and tells `gossip-mpi run` what mpiexec does not.
 
-That is whether the host is still there, which the rank cannot say while it holds the GIL, and how
-the rank has ended. This file is run by its path and does not import the package, to stay small.
+It sends heartbeats, which the rank could not do while it holds the GIL, and reports how the rank
+has ended. This file is run by its path and does not import the package, to stay small.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ from types import SimpleNamespace
 
 _PR_SET_PDEATHSIG = 1
 _TCP_THIN_LINEAR_TIMEOUTS = 16
-# The command should be the first to give a host up, so that it can say why the job ends.
+# A keeper times out this much later than `gossip-mpi run`, which can then say why the job ends.
 _LATER_SECONDS = 3
 
 
@@ -41,7 +41,7 @@ def main(program: list[str]) -> int:
     path = os.path.join(os.path.dirname(__file__), "..", "..", "_job", "fate.py")
     fate = SimpleNamespace(**runpy.run_path(path))
     watched = bool(fate.directions().get("host timeout"))
-    # Before the rank, so that it never runs unwatched unless the command is slow to answer.
+    # Connect before the rank starts, so that it is watched throughout. `_beat` retries on failure.
     pulse = _open_pulse(fate, 2) if watched else None
     rank = subprocess.Popen(
         program, close_fds=False, preexec_fn=lambda: end_with_parent(signal.SIGKILL)
@@ -56,7 +56,7 @@ def main(program: list[str]) -> int:
     if status and "PMI_FD" in os.environ:
         time.sleep(0.5)  # For the rank's last words to be passed on.
         if _has_crashed(int(os.environ["PMI_FD"])):
-            # A rank that died in mid-conversation can leave mpiexec waiting all the same.
+            # mpiexec may hang even so, if the rank died in the middle of a PMI request.
             fate.tell(fate.ABORTING, 1)
     if status < 0:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -70,11 +70,11 @@ def _open_pulse(fate: SimpleNamespace, patience: float) -> socket.socket | None:
     connection, _ = fate.connect(fate.PULSE, patience, socket.gethostname())
     if connection and sys.platform == "linux":
         with contextlib.suppress(OSError):
-            # It is the other host's kernel that acknowledges, so the command may be suspended.
+            # The peer's kernel sends the ACKs, so suspending `gossip-mpi run` causes no timeout.
             seconds = fate.directions()["host timeout"] + _LATER_SECONDS
             milliseconds = int(min(1000 * seconds, 2**31 - 1))
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
-            # A beat that a full link has dropped is sent again without ever longer pauses.
+            # Retransmit a heartbeat that a congested link has dropped without exponential backoff.
             connection.setsockopt(socket.IPPROTO_TCP, _TCP_THIN_LINEAR_TIMEOUTS, 1)
     return connection
 
@@ -82,7 +82,7 @@ def _open_pulse(fate: SimpleNamespace, patience: float) -> socket.socket | None:
 def _beat(
     fate: SimpleNamespace, pulse: socket.socket | None, rank: subprocess.Popen[bytes]
 ) -> None:
-    """Ends the rank once the command has hung up or is out of reach, to free this host."""
+    """Sends heartbeats, and kills the rank once `gossip-mpi run` hangs up or is out of reach."""
     if not (pulse := pulse or _open_pulse(fate, fate.PATIENCE_SECONDS)):
         command = "{host}, port {port}".format_map(fate.directions())
         sys.stderr.write(
@@ -99,8 +99,9 @@ def _beat(
 
 
 def _has_crashed(pmi: int) -> bool:
-    """To mpiexec, a process that has used this socket and ends without a farewell has crashed.
+    """Whether the rank ended without MPI_Finalize; if so, makes MPICH's mpiexec see a crash.
 
+    mpiexec counts a process as crashed only if it has used this PMI socket, so this writes to it.
     After MPI_Finalize the socket is closed, and the other ranks go on.
     """
     with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""Finds the mpiexec that belongs to mpi4py's MPI library, and speaks its dialect."""
+"""Finds the mpiexec that belongs to mpi4py's MPI library, and builds its command line."""
 
 import os
 import re
@@ -54,7 +54,7 @@ class Launcher:
         return words
 
     def remote_shell(self) -> list[str]:
-        """The words before a host's name with which it logs in there."""
+        """The command, such as `ssh` and its options, with which mpiexec logs in to a host."""
         if self.open_mpi:
             settings = [("PRTE_MCA_plm_ssh_agent", "PRTE_MCA_plm_ssh_args")]
             settings += [("OMPI_MCA_plm_rsh_agent", "OMPI_MCA_plm_rsh_args")]

@@ -1,4 +1,4 @@
-"""Hears the reports of `_job/fate.py`, and the pulse of each rank's keeper."""
+"""Receives the ranks' reports (`_job/fate.py`) and their keepers' heartbeats (`_keeper.py`)."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class Listener(socketserver.ThreadingTCPServer):
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
-        """Afterwards it hangs up on the keepers that are left, which makes them end their ranks."""
+        """Serves during the block. Then it disconnects the keepers, which kill their ranks."""
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
         try:
             yield
@@ -99,7 +99,7 @@ class _Report(socketserver.StreamRequestHandler):
 
 
 def _addresses() -> list[str]:
-    """This host's, as other hosts might reach it."""
+    """This host's IPv4 addresses, without loopback."""
     return [
         each.address
         for interface in psutil.net_if_addrs().values()

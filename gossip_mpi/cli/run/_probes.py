@@ -27,7 +27,7 @@ class Answer(NamedTuple):
 
 
 class Probes:
-    """Nothing here waits for a host. `answers` has the latest of each one that was asked."""
+    """Probes hosts without blocking. `answers` has each host's latest answer."""
 
     def __init__(self, shell: Sequence[str], timeout: float) -> None:
         self._shell, self._timeout = shell, timeout
@@ -97,7 +97,7 @@ class _Probe:
 
 @functools.cache
 def _is_this_host(name: str) -> bool:
-    """mpiexec needs no login to it."""
+    """Whether `name` is this host, which mpiexec reaches without a login."""
     with contextlib.suppress(OSError, UnicodeError), socket.socket() as test:
         test.bind((name, 0))
         return True

@@ -38,18 +38,19 @@ class Roster:
         self._hostnames: dict[str, str | None] = {}
         # How long the hosts that answer wait for the rest, before a start.
         self._patience = min(host_timeout, 60)
-        # Those that are not waited for, since they have just failed to answer.
+        # Hosts that have just failed to answer, and so are not waited for.
         self._away: set[str] = set()
         self._said: dict[str, object] = {}
 
     def gather(self, lacking: bool) -> dict[str, int]:
         """Waits for enough hosts, and returns the ranks of each.
 
-        If the last start was `lacking` a part of its checkpoint, one of the others must be there.
+        If the last start was `lacking` a part of its checkpoint, it also waits for a host that may
+        hold the part and was not in that start.
         """
         if self.saved != self._saved_before:
             self._savers = list(self._placement)
-        # Before the first save, any host may have it from an earlier run of the command.
+        # Before the first save, any host may hold a checkpoint from an earlier run of the command.
         holders = self._savers or self._listed()
         others = [name for name in holders if lacking and name not in self._placement]
         began, self._said = time.monotonic(), {}
@@ -77,7 +78,7 @@ class Roster:
     def watch(self, beating: Container[str], silent: Container[str]) -> tuple[list[str], bool]:
         """The job's hosts that are lost, and whether others could add to it. Call it often.
 
-        A host is asked only while no keeper beats there, as before its ranks have started.
+        A host of the job is probed only while it sends no heartbeats, as before its ranks start.
         """
         unheard = [name for name in self._placement if self._hostnames[name] not in beating]
         outside = [name for name in self._listed() if name not in self._placement]

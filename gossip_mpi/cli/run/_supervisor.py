@@ -48,7 +48,7 @@ def supervise(
     job = subprocess.Popen(
         command,
         env={**environment, fate.VARIABLE: listener.directions},
-        # In our session it would get each Ctrl-C twice, which means "abort without cleaning up".
+        # In our session mpiexec would get each Ctrl-C twice, and abort without cleaning up.
         start_new_session=True,
         preexec_fn=lambda: _keeper.end_with_parent(signal.SIGTERM),
     )
@@ -111,7 +111,7 @@ def _end(job: subprocess.Popen[bytes], seconds: float) -> int:
     try:
         return job.wait(seconds)
     except subprocess.TimeoutExpired:
-        # It would wait for a host that is cut off until TCP gives up.
+        # mpiexec would wait for a host that is cut off until TCP gives up.
         job.kill()
         job.wait()
         return 1
