@@ -49,6 +49,45 @@ def test_it_names_the_slow_link_and_no_other(logs, capsys):
     assert re.search(r"\d+% of the exchange was hidden", output)
 
 
+def signals(directory, size=4, hosts="aaaa", in_flight=0.01, **settings):
+    """Logs as of Auto on one host: a test of the links, and then 33 bytes to a rank in a step."""
+    header, line = map(json.loads, log_format.path(STORED, 0).read_text().splitlines()[:3:2])
+    settings = {"algorithm": "Auto", "shared_memory": True} | settings
+    for rank in range(size):
+        lines = [header | {"rank": rank, "size": size, "host": hosts[rank], "settings": settings}]
+        for step in range(1, 13):
+            peers = [peer for peer in range(size) if peer != rank]
+            late = {peer: in_flight * (1 if {peer, rank} == {2, 3} else 0.1) for peer in peers}
+            flows = {peer: [48e6, 0.1] if step == 4 else [33, late[peer]] for peer in peers}
+            lines.append(line | {"step": step, "steps": 1, "sent": flows, "received": flows})
+            lines[-1] |= {"seconds": 0.02, "computing": 0.01, "waiting": in_flight / 2}
+            lines[-1] |= {"waiting_for": late, "in_flight": in_flight * bool(peers)}
+        log_format.path(directory, rank).write_text("\n".join(map(json.dumps, lines)))
+    return directory
+
+
+@pytest.mark.parametrize("in_flight", [0, 0.01])
+def test_signals_on_one_host_are_explained_and_not_taken_for_links(tmp_path, capsys, in_flight):
+    output = report(capsys, signals(tmp_path, in_flight=in_flight))
+    assert "exchange the model in memory" in output and "Auto's test of the links" in output
+    assert "is slow" not in output and "hidden" not in output
+    assert "Slowest links" not in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("options", "finding"),
+    [
+        ({"hosts": "aabb"}, "was hidden"),
+        ({"shared_memory": False}, "was hidden"),
+        ({"hosts": "aabb", "in_flight": 0}, "exchanged no weights"),
+        ({"size": 1}, "There is one rank"),
+    ],
+)
+def test_little_traffic_alone_does_not_mean_shared_memory(tmp_path, capsys, options, finding):
+    output = report(capsys, signals(tmp_path, **options))
+    assert finding in output and "in memory" not in output
+
+
 def test_the_page_loads_nothing_and_users_text_stays_text(logs, capsys):
     name = '<script>alert("$x^$")</script>'
     for file in logs.iterdir():

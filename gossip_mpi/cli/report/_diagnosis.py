@@ -15,7 +15,7 @@ def findings(run: Run) -> list[str]:
     delays = [*_slow_ranks(run.ranks), *_slow_links(run)]
     return [
         *(delays or ["No rank and no link is much slower than the others."]),
-        _overlap(list(run.ranks.values())),
+        *_overlap(run),
         *_gaps(run),
     ]
 
@@ -53,14 +53,25 @@ def _slow_links(run: Run) -> Iterator[str]:
             )
 
 
-def _overlap(summaries: list[Rank]) -> str:
+def _overlap(run: Run) -> Iterator[str]:
+    summaries = run.ranks.values()
     in_flight = sum(summary.in_flight for summary in summaries)
     waiting = sum(s.waiting for s in summaries) / max(sum(s.seconds for s in summaries), 1e-9)
     share = f"Ranks waited for their neighbors for {waiting:.0%} of the time."
-    if not in_flight:
-        return f"No bucket was sent, as with one rank or shared memory, so none is hidden. {share}"
-    hidden = sum((summary.hidden or 0) * summary.in_flight for summary in summaries) / in_flight
-    return f"{hidden:.0%} of the exchange was hidden behind computation. {share}"
+    if in_flight:
+        hidden = sum((s.hidden or 0) * s.in_flight for s in summaries) / in_flight
+        yield f"{hidden:.0%} of the exchange was hidden behind computation. {share}"
+        return
+    if run.header["size"] == 1:
+        yield "There is one rank, so nothing was exchanged."
+        return
+    if run.in_shared_memory:
+        yield f"The ranks share a host and exchange the model in memory, over no link. {share}"
+    else:
+        yield f"The optimizer exchanged no weights or gradients in these steps. {share}"
+    if any(summary.all_sent for summary in summaries):
+        probes = ", Auto's test of the links" if run.settings["algorithm"] == "Auto" else ""
+        yield f"The bytes shown as sent are short signals{probes} and any gm calls in your script."
 
 
 def _gaps(run: Run) -> Iterator[str]:
