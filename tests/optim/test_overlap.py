@@ -198,18 +198,20 @@ def test_a_step_allocates_no_tensor_memory(name):
 
 
 @pytest.mark.parametrize("name", [NAME, "AdaptWithCombine"])
-def test_memory_is_flat_over_2000_steps(name):
+def test_memory_is_flat_over_5000_steps(name):
     def resident():
         gc.collect()
+        # First, because the list of all objects leaves megabytes of heap behind.
+        objects = len(gc.get_objects())
         with open("/proc/self/statm") as statm:
-            return int(statm.read().split()[1]) * 4096, len(gc.get_objects())
+            return int(statm.read().split()[1]) * 4096, objects
 
     x = torch.nn.Parameter(torch.zeros(190))
     opt = ours(name, [x], "random-match", shared_memory=False, inner=torch.optim.SGD)
     with opt.join():
-        for step in range(5500):
+        for step in range(6500):
             # By then MPI has touched all of its own pools.
-            if step == 3500:
+            if step == 1500:
                 memory, objects = resident()
             opt.zero_grad()
             (x - gm.rank()).square().mean().backward()
