@@ -23,6 +23,7 @@ class Trainer(NamedTuple):
     optimizer: Any
     # Whether its steps depend on other ranks.
     waits: bool = True
+    close: Callable = lambda: None
 
 
 class Contender(NamedTuple):
@@ -58,7 +59,18 @@ def wrap_decent_dp(model, optimizer, **settings):
 
 
 def decent_dp(model, workload, **settings):
-    return Trainer(wrap_decent_dp(model, workload.optimizer, **settings), None)
+    wrapped = wrap_decent_dp(model, workload.optimizer, **settings)
+
+    def close():
+        # Each group has a thread that wakes 100 times a second, which would slow all contenders.
+        for work in filter(None, wrapped._comm_ops):
+            work.wait()
+        gm.barrier()
+        for group in wrapped._topo._registry.values():
+            torch.distributed.destroy_process_group(group)
+        del wrapped._topo, wrapped._comm_ops
+
+    return Trainer(wrapped, None, close=close)
 
 
 def decentlam(model, workload, **options):

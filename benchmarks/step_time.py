@@ -57,6 +57,8 @@ def compare(model, mbit, batch, arguments):
             # The same ranks are slow in the same steps for each contender.
             random.seed(turn)
             times[name].append(measure(trainer, inputs, arguments.steps))
+    for trainer, _ in chosen.values():
+        trainer.close()
     nbytes = sum(param.nbytes for param in workload.model().parameters())
     setting = {"model": model, "model_bytes": nbytes, "mbit": mbit, "batch": batch}
     return [
@@ -76,8 +78,10 @@ def fastest(contender, workload, inputs, steps):
         # Some rebuild their buckets after the first steps, so a trial comes after a warm-up.
         trial = max(2, steps // 2) if len(contender.settings) > 1 else 1
         ms, _ = measure(trainer, inputs, trial)
-        if not best or ms < best[0]:
-            best = ms, trainer, settings
+        tried = ms, trainer, settings
+        best, slower = (tried, best) if not best or ms < best[0] else (best, tried)
+        if slower:
+            slower[1].close()
     return best[1:]
 
 
