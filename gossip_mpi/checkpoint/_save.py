@@ -70,11 +70,11 @@ def _save(
     found = _layout.survey(root, _WHAT)
     number = max([0, *found.finished, *found.unfinished, *found.damaged]) + 1
     checkpoint = _layout.folder(root, number)
-    # One of the ranks that share a directory, its keeper, writes the manifest and removes files.
-    keeper = together(_WHAT, lambda: _layout.begin(checkpoint)) or rank == 0
+    # One of the ranks that share a directory, its clerk, writes the manifest and removes files.
+    clerk = together(_WHAT, lambda: _layout.begin(checkpoint)) or rank == 0
 
     def remove(numbers: list[int]) -> None:
-        _remove(_layout.folder(root, old) for old in numbers if keeper)
+        _remove(_layout.folder(root, old) for old in numbers if clerk)
 
     def write() -> dict[str, Any]:
         content, path = _state.capture(state), _layout.part(checkpoint, rank)
@@ -83,7 +83,7 @@ def _save(
             (checkpoint / _layout.NOT_FINITE).touch()
         _files.sync_directory(checkpoint)
         where = not_finite and f"{not_finite} on rank {rank}"
-        listens = keeper or copies > 1
+        listens = clerk or copies > 1
         return {"part": _layout.describe(checkpoint, rank), "listens": listens, "not finite": where}
 
     def finish() -> None:
@@ -103,7 +103,7 @@ def _save(
     except GossipError:
         remove([number])
         raise
-    together(_WHAT, lambda: finish() if keeper else None)
+    together(_WHAT, lambda: finish() if clerk else None)
 
     finite = found.last_finite() if not_finite else number
     if not_finite and rank == 0:
