@@ -7,10 +7,10 @@ message is final, and answers when it has mixed it in. A *far* rank gets each bu
 from __future__ import annotations
 
 import itertools
+import struct
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
-import numpy as np
 from torch import Tensor
 
 from gossip_mpi._engine.codecs import Wire
@@ -22,6 +22,9 @@ from gossip_mpi.topology import Topology, get
 
 # With more outboxes a rank can run further ahead of a slow reader. Small ones cost next to nothing.
 _SPARE_BYTES, _MOST_OUTBOXES = 1 << 22, 4
+# A closing begins with the rank's mixing rate and its note. Then it has a byte for each bucket, set
+# if that comes again, and for an exact mean one for each parameter, set if that has a gradient.
+_HEAD = struct.Struct(f"{1 + NOTE}d")
 
 
 class NeighborMixer(RankMixer):
@@ -47,6 +50,7 @@ class NeighborMixer(RankMixer):
         # The sends whose end says that the last round has nearly left.
         self.nearly_out: list[Transfer] = []
         self.gains_from_early = len(self.near) + 1 < self.world.size
+        self.closing_bytes = _HEAD.size + count + self.exact * len(layout.params)
         self._turns = itertools.cycle(range(len(self.outboxes)))
 
     def begin(self, number: int) -> Round:
@@ -61,8 +65,7 @@ class _Source:
     rank: int
     weight: float
     buffers: list[Buffer]
-    # Its mixing rate, its note, and for each bucket whether it comes again.
-    closing: np.ndarray
+    closing: bytearray
     closed: Transfer
     receives: dict[Bucket, Transfer] = field(default_factory=dict)
 
@@ -72,7 +75,7 @@ class _Round(Round):
         self._mixer, self._buckets = mixer, mixer.layout.buckets
         self._outbox, self._readers = mixer.outboxes[turn], mixer.readers[turn]
         self._unsent = len(self._buckets)
-        self._closing: np.ndarray | None = None
+        self._closing: bytes | None = None
         self._sends: list[Transfer] = []
         # Two rounds at once would share the link, and delay the one that a step is waiting for.
         self._after, mixer.nearly_out = mixer.nearly_out, []
@@ -85,7 +88,7 @@ class _Round(Round):
         inboxes, self._sources = iter(mixer.inboxes), []
         for peer, weight in sources.items():
             buffers = mixer.near[peer][turn] if peer in mixer.near else next(inboxes)
-            closing = np.empty(1 + NOTE + len(self._buckets))
+            closing = bytearray(mixer.closing_bytes)
             closed = mixer.closings.receive(closing, peer)
             self._sources.append(_Source(peer, weight, buffers, closing, closed))
         self._far_sources = [source for source in self._sources if source.rank not in mixer.near]
@@ -113,7 +116,7 @@ class _Round(Round):
 
     def close(self, closing: Closing, stale: Collection[Bucket] = ()) -> None:
         again = [bucket in stale for bucket in self._buckets]
-        self._closing = np.array([closing.rate, *closing.note, *again], np.float64)
+        self._closing = _HEAD.pack(closing.rate, *closing.note) + bytes([*again, *closing.used])
         for peer in self._far:
             self._mixer.closings.send(self._closing, peer)
         for bucket in stale:
@@ -137,12 +140,9 @@ class _Round(Round):
         # With a bucket among them, the wait goes at the pace of the link.
         firsts = [source.receives[bucket] for source in far for bucket in self._buckets[:1]]
         mixer.wait([source.closed for source in self._sources] + firsts)
-        self.notes = {s.rank: s.closing[1 : 1 + NOTE].tolist() for s in self._sources}
-        for source in self._sources:
-            # The lazier end of an edge decides, which keeps a symmetric W symmetric.
-            source.weight *= float(min(self._closing[0], source.closing[0]))
+        self._hear(self._closing)
         for source in far:
-            for bucket in itertools.compress(self._buckets, source.closing[1 + NOTE :]):
+            for bucket in itertools.compress(self._buckets, source.closing[_HEAD.size :]):
                 into, first = source.buffers[bucket.index].wire, source.receives[bucket]
                 source.receives[bucket] = mixer.channel.receive(
                     into, source.rank, bucket.index, after=[first]
@@ -166,6 +166,16 @@ class _Round(Round):
         if not mixer.world.thread:
             # Nothing would move these while the user's code runs.
             mixer.wait(self._sends)
+
+    def _hear(self, own: bytes) -> None:
+        self.notes = {}
+        for source in self._sources:
+            rate, *self.notes[source.rank] = _HEAD.unpack_from(source.closing)
+            # The lazier end of an edge decides, which keeps a symmetric W symmetric.
+            source.weight *= min(_HEAD.unpack_from(own)[0], rate)
+        start = _HEAD.size + len(self._buckets)
+        closings = own, *(source.closing for source in self._sources)
+        self.used = [*map(any, zip(*(closing[start:] for closing in closings), strict=False))]
 
     def _send_far(self, bucket: Bucket) -> None:
         buffer, channel = self._outbox[bucket.index], self._mixer.channel

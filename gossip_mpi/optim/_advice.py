@@ -98,10 +98,11 @@ def choose(job: Job) -> Choice:
 
 
 def reason(job: Job) -> str:
+    step = f"a step takes {job.seconds:.3g} s"
+    if job.one_host:
+        return f"{step}, and all ranks share a host"
     slowest = min(hop.bandwidth for hop in job.hops)
-    link = (
-        f"the model takes {job.nbytes / slowest:.3g} s on the slowest link "
+    return (
+        f"{step}, and the model takes {job.nbytes / slowest:.3g} s on the slowest link "
         f"({slowest * 8e-6:.1f} Mbit/s, round trip {max(job.hops).round_trip * 1e3:.1f} ms)"
     )
-    link = "all ranks share a host" if job.one_host else link
-    return f"a step takes {job.seconds:.3g} s, and {link}"

@@ -15,11 +15,13 @@ from gossip_mpi._engine.kernels import Flags, Frame, Pass, Shaped
 from gossip_mpi._engine.layout import Bucket, Layout, Piece
 from gossip_mpi._engine.mixer import Inputs
 from gossip_mpi._engine.packing import Bits, Flat, Kind
-from gossip_mpi.optim._gradients import Gradients
+from gossip_mpi.optim._gradients import Gradients, unscaled
 from gossip_mpi.optim._rule import Agent, Rule
 
 _States = dict[Tensor, dict[str, Tensor]]
 _OWN, _NEXT, _REFERENCE = "own message", "next message", "shared reference"
+# A random graph can have new weights at every step.
+_MOST_PASSES = 256
 
 
 class _Case(NamedTuple):
@@ -42,6 +44,16 @@ class _Case(NamedTuple):
     compares: bool
 
 
+Passes = dict[_Case, Pass]
+
+
+class _GradientForm(NamedTuple):
+    """What a pass needs to know of `Gradients`, whose tensors it must not keep alive."""
+
+    factor: Tensor | None
+    are_whole: bool
+
+
 class Arithmetic:
     def __init__(
         self,
@@ -52,15 +64,21 @@ class Arithmetic:
         gradients: Gradients,
         numbers: list[dict[str, Any]],
         references: Mapping[Tensor, Tensor],
+        lasting: Passes,
     ) -> None:
-        """`numbers` are the plain values of `v`, for each group."""
+        """`numbers` are the plain values of `v`, for each group.
+
+        `lasting` keeps, from step to step, the passes in which no number can change.
+        """
         self._rule, self._agent, self._layout, self._numbers = rule, agent, layout, numbers
         self._gradients, self._references, self._wire = gradients, references, wire
         # Where ranks are kept equal, the parameters that no rank has used.
         self._idle: set[Tensor] | None = None
         # State that is made for a message stays here, since only `finish` may change any.
         self._made: _States = {}
-        self._passes: dict[_Case, Pass] = {}
+        if len(lasting) > _MOST_PASSES:
+            lasting.clear()
+        self._passes = {} if rule._reads_numbers or gradients.factor is not None else lasting
 
     def used(self) -> list[bool]:
         params = self._layout.params if self._rule.keeps_ranks_equal else ()
@@ -104,9 +122,8 @@ class Arithmetic:
                 group, idle, unused, *where, weights, theirs, finishes, z is not None, compare
             )
             if not (known := self._passes.get(case)):
-                function = partial(
-                    _compute, self._rule, self._gradients, self._numbers[group], case
-                )
+                form = _GradientForm(self._gradients.factor, self._gradients.are_whole)
+                function = partial(_compute, self._rule, form, self._numbers[group], case)
                 known = self._passes[case] = Pass(function, bucket, columns)
             known.run(bucket, pieces, columns, flags)
         return flags
@@ -152,7 +169,12 @@ class _Values:
     """A rule's `v`. A tensor is read from memory only if the rule asks for it."""
 
     def __init__(
-        self, frame: Frame, rule: Rule, gradients: Gradients, numbers: dict[str, Any], case: _Case
+        self,
+        frame: Frame,
+        rule: Rule,
+        gradients: _GradientForm,
+        numbers: dict[str, Any],
+        case: _Case,
     ) -> None:
         vars(self).update({name: n for name, n in numbers.items() if name not in rule.state})
         self._frame, self._rule, self._gradients, self._case = frame, rule, gradients, case
@@ -167,7 +189,7 @@ class _Values:
         elif name in ("g", "raw_g") and case.unused:
             value = frame.zeros()
         elif name == "raw_g":
-            value = self._gradients.unscaled(frame.read("g"))
+            value = unscaled(frame.read("g"), self._gradients.factor)
         elif name == "g" and self._gradients.are_whole:
             value = frame.read("whole g")
         elif name == "g":
@@ -202,12 +224,10 @@ class _Values:
 
     def _message(self, name: str, part: int) -> Tensor:
         weights = self._case.weights or ()
-        if name == "mixed" and abs(sum(weights) - 1) < 1e-12:
-            # Without this rank's own message as a base, all ranks get the same bits.
-            value = self._frame.read((0, part), widened=True)
-            value = value * weights[0] if weights[1:] else value
-            for source, weight in enumerate(weights[1:], start=1):
-                value.add_(self._frame.read((source, part), widened=True), alpha=weight)
+        if name == "mixed" and len(set(weights)) == 1 and abs(sum(weights) - 1) < 1e-12:
+            # Without this rank's own message as a base, all ranks get the bits of an all-reduce.
+            terms = [self._frame.read((at, part), widened=True) for at in range(len(weights))]
+            value = sum(terms[1:], terms[0]) / len(terms) if terms[1:] else terms[0]
         else:
             value = self._own(part)
             value = value + self._pull(part) if name == "mixed" else value
@@ -229,7 +249,7 @@ def _bundle(parts: list[Tensor]) -> Any:
 
 
 def _compute(
-    rule: Rule, gradients: Gradients, numbers: dict[str, Any], case: _Case, frame: Frame
+    rule: Rule, gradients: _GradientForm, numbers: dict[str, Any], case: _Case, frame: Frame
 ) -> None:
     v = _Values(frame, rule, gradients, numbers, case)
     follows = rule.runs_when_idle or not case.idle

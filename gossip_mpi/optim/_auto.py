@@ -142,7 +142,7 @@ class Auto(GossipOptimizer):
             numbers, nbytes, seconds, exact = zip(*ranks.gather(mine, "Auto"), strict=True)
             one_host = len(ranks.world.local_ranks) == ranks.size
             with runtime.across_replicas():
-                hops = ring.measuring_the_links()
+                hops = [] if one_host else ring.measuring_the_links()
             facts = one_host, all(exact), not ranks.weights
             job = Job(max(numbers), max(nbytes), max(seconds), hops, *facts)
             self._become(Choice(*ranks.first(_advice.choose(job), "Auto")))

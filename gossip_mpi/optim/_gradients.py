@@ -26,7 +26,7 @@ class Gradients:
     ) -> None:
         """`sharing` is the plan's. `factor` undoes a GradScaler's scale."""
         self._rule, self._agent, self._sharing = rule, agent, sharing
-        self._idle, self._factor = idle, factor
+        self._idle, self.factor = idle, factor
         self.are_whole = type(rule).whole_gradient is not Rule.whole_gradient
         self._dense: dict[Tensor, Tensor] = {}
         self._whole: dict[Tensor, Tensor] = {}
@@ -53,14 +53,9 @@ class Gradients:
             self._dense[param] = sum(others, first.add_(param, alpha=decay))
         return self._dense[param]
 
-    def unscaled(self, g: Tensor) -> Tensor:
-        if self._factor is None:
-            return g
-        return g * (self._factor.to(g.device) if isinstance(g, Tensor) else self._factor)
-
     def whole(self, param: Tensor) -> Tensor:
         if param not in self._whole:
-            (index, group), g = self._place(param), self.unscaled(self.of(param))
+            (index, group), g = self._place(param), unscaled(self.of(param), self.factor)
             g = g.add(param, alpha=float(decay)) if (decay := group.get("weight_decay")) else g
             self._whole[param] = self._rule.whole_gradient(self._agent, g, group, index)
         return self._whole[param]
@@ -70,6 +65,12 @@ class Gradients:
             pairs = ((p, group) for group in self._agent.param_groups for p in group["params"])
             self._places = {p: (index, group) for index, (p, group) in enumerate(pairs)}
         return self._places[param]
+
+
+def unscaled(g: Tensor, factor: Tensor | None) -> Tensor:
+    if factor is None:
+        return g
+    return g * (factor.to(g.device) if isinstance(g, Tensor) else factor)
 
 
 def unscaling_factor(scale: Tensor) -> Tensor:

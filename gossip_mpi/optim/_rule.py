@@ -105,6 +105,8 @@ class Rule(ABC):
     keeps_ranks_equal = False
     # A rule that goes by `v.mixed` alone spares a GPU the passes that form the pull.
     _reads_pull = True
+    # A rule that uses no number which could change is recorded once, and not in every step.
+    _reads_numbers = True
 
     @abstractmethod
     def message(self, v: Any, z: Any) -> None:

@@ -23,7 +23,7 @@ from gossip_mpi._engine.mixer import Closing, Mixer
 from gossip_mpi.errors import GossipError, Interrupted
 from gossip_mpi.optim import _gradients, _options, _rate
 from gossip_mpi.optim._agreement import Agreement
-from gossip_mpi.optim._arithmetic import Arithmetic
+from gossip_mpi.optim._arithmetic import Arithmetic, Passes
 from gossip_mpi.optim._inner import AfterMixing, Closure, Inner
 from gossip_mpi.optim._origins import Origins
 from gossip_mpi.optim._plan import Connection, Needs, Plan, Planner
@@ -69,6 +69,7 @@ class Stepper:
         # Why no more steps can be taken.
         self.broken: str | None = None
         self._arithmetic: Arithmetic | None = None
+        self._passes: Passes = {}
         # Buckets of the next message that are not finite. The step that wrote them still counts.
         self._unsent: tuple[Exchange, list[Bucket]] | None = None
         self._values: Mapping[str, Any] = {}
@@ -243,6 +244,7 @@ class Stepper:
     def disconnect(self) -> None:
         """Makes the next step that mixes connect anew, as all ranks then must."""
         self.planner.connection = self.early = self._arithmetic = None
+        self._passes = {}
 
     def equalize(self, root: int | None, what: str) -> None:
         """Gives all ranks the root's parameters and state, or without a root their mean."""
@@ -274,8 +276,8 @@ class Stepper:
     def _bind(self, plan: Plan, factor: Tensor | None = None) -> Arithmetic:
         rule, agent = self.rule, self.agent
         gradients = _gradients.Gradients(rule, agent, plan.sharing, idle=self._idle, factor=factor)
-        numbers, references = self.plain_values(), self.origins.references or {}
-        return Arithmetic(rule, agent, plan.layout, self.wire, gradients, numbers, references)
+        given = self.plain_values(), self.origins.references or {}, self._passes
+        return Arithmetic(rule, agent, plan.layout, self.wire, gradients, *given)
 
     def _closing(self, arithmetic: Arithmetic | None = None) -> Closing:
         used = arithmetic.used() if arithmetic else ()

@@ -20,6 +20,7 @@ from gossip_mpi._engine.mixer import Mixer
 from gossip_mpi._engine.neighbors import NeighborMixer
 from gossip_mpi._job import runtime
 from gossip_mpi._ops import averaging, data_weights, everyone, survival
+from gossip_mpi._transport import staging
 from gossip_mpi.topology import Topology, get
 from gossip_mpi.topology._builtin import resolve
 from gossip_mpi.topology._derived import Hierarchical, Weighted
@@ -28,6 +29,8 @@ T = TypeVar("T")
 Facts = Sequence[tuple[str, str]]
 
 _numbers = itertools.count()
+# A rank reads so much in about the time of one more wait for the others.
+_READ_ALL_BYTES = 1 << 23
 
 
 class Team(ABC):
@@ -181,7 +184,7 @@ class Ranks(Team):
         self.world.steps_taken = max(self.gather(self.world.steps_taken, "connecting"))
         if topology and self.weights:
             topology = Weighted(topology, list(self.weights))
-        if topology is None and wire.plain:
+        if topology is None and wire.plain and not (share and self._reads_all(layout, wire)):
             between = get("complete", 1)
         elif isinstance(topology, Hierarchical) and topology._local_size > 1 and wire.in_place:
             between = topology._between
@@ -190,6 +193,14 @@ class Ranks(Team):
         if share and (group := cards.connect(layout, self.size // between.size)):
             return cards.CardMixer(layout, wire, between, group, delayed=delayed)
         return GroupMixer(layout, wire, between, share=share)
+
+    def _reads_all(self, layout: Layout, wire: Wire) -> bool:
+        """Whether reading every rank's message in place beats the two waits of an all-reduce."""
+        buckets = layout.buckets
+        in_reach = len(self.world.local_ranks) == self.size and not staging.forced()
+        # An all-reduce rounds the mean to 16 bits too, and results must not depend on the hosts.
+        alike = all(b.device.type == "cpu" and wire.dtype(b.dtype).itemsize > 2 for b in buckets)
+        return in_reach and alike and self.size * sum(map(wire.nbytes, buckets)) <= _READ_ALL_BYTES
 
     def connected(self) -> None:
         """All ranks have built the optimizer, so they give its rounds the same name."""

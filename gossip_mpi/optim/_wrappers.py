@@ -19,6 +19,7 @@ from gossip_mpi.topology import Topology
 class Combine(Rule):
     # It reads no gradient.
     runs_when_idle = True
+    _reads_numbers = False
 
     def message(self, v: Any, z: Tensor) -> None:
         z.copy_(v.x)
@@ -113,7 +114,7 @@ class KeepMean(Rule):
     state = (MEAN,)
     message_parts = ("gradient",)
     keeps_ranks_equal = True
-    _reads_pull = False
+    _reads_pull = _reads_numbers = False
 
     def message(self, v: Any, z: Tensor) -> None:
         z.copy_(v.raw_g)

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import gossip_mpi as gm
-from gossip_mpi._ops import ring
 from gossip_mpi._ops.ring import Hop
 from gossip_mpi.optim._advice import Job, choose
 from tests.optim.dense import gather
@@ -72,16 +71,14 @@ def test_on_one_host_it_becomes_the_exact_method(caplog):
 @pytest.fixture
 def slow_links(monkeypatch):
     """The links are really measured, and then taken for as slow as fragments need."""
-    measure = ring.measuring_the_links
 
-    def slowed():
-        hops = measure()
-        assert gather(hops) == [hops] * gm.size()
-        assert all(0 < hop.round_trip < 1 and hop.bandwidth > 1e4 for hop in hops)
-        return hops
+    def slowed(job):
+        assert gather(job.hops) == [job.hops] * gm.size() and len(job.hops) == gm.size()
+        assert all(0 < hop.round_trip < 1 and hop.bandwidth > 1e4 for hop in job.hops)
+        return choose(SLOW)
 
-    monkeypatch.setattr(ring, "measuring_the_links", slowed)
-    monkeypatch.setattr("gossip_mpi.optim._advice.choose", lambda _: choose(SLOW))
+    monkeypatch.setattr(gm._job.runtime.world(), "local_ranks", [gm.rank()])
+    monkeypatch.setattr("gossip_mpi.optim._advice.choose", slowed)
 
 
 @pytest.mark.mpi

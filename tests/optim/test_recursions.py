@@ -142,6 +142,15 @@ def test_shared_memory_and_messages_in_one_step(name, topology, monkeypatch):
     np.testing.assert_array_equal(quadratic(name, graph(topology), SCHEDULE), expected)
 
 
+@pytest.mark.ranks(2, 3, 4)
+@pytest.mark.parametrize("name", ["PmSGD", "AverageGradients", "DiLoCo-streamed"])
+def test_reading_all_messages_gives_the_bits_of_an_all_reduce(name, monkeypatch):
+    small = quadratic(name, "complete", SCHEDULE)
+    np.testing.assert_array_equal(quadratic(name, "complete", SCHEDULE, shared_memory=False), small)
+    monkeypatch.setattr(gm.optim._team, "_READ_ALL_BYTES", 0)
+    np.testing.assert_array_equal(quadratic(name, "complete", SCHEDULE), small)
+
+
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize("wire", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("topology", ["random-match", "hierarchical"])

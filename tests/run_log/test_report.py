@@ -50,7 +50,7 @@ def test_it_names_the_slow_link_and_no_other(logs, capsys):
 
 
 def signals(directory, size=4, hosts="aaaa", in_flight=0.01, **settings):
-    """Logs as of Auto on one host: a test of the links, and then 33 bytes to a rank in a step."""
+    """Logs as of Auto on one host: one large call, and otherwise 33 bytes to a rank in a step."""
     header, line = map(json.loads, log_format.path(STORED, 0).read_text().splitlines()[:3:2])
     settings = {"algorithm": "Auto", "shared_memory": True} | settings
     for rank in range(size):
@@ -69,7 +69,7 @@ def signals(directory, size=4, hosts="aaaa", in_flight=0.01, **settings):
 @pytest.mark.parametrize("in_flight", [0, 0.01])
 def test_signals_on_one_host_are_explained_and_not_taken_for_links(tmp_path, capsys, in_flight):
     output = report(capsys, signals(tmp_path, in_flight=in_flight))
-    assert "exchange the model in memory" in output and "Auto's test of the links" in output
+    assert "exchange the model in memory" in output and "short signals" in output
     assert "is slow" not in output and "hidden" not in output
     assert "Slowest links" not in (tmp_path / "report.html").read_text()
 

@@ -70,8 +70,7 @@ def _overlap(run: Run) -> Iterator[str]:
     else:
         yield f"The optimizer exchanged no weights or gradients in these steps. {share}"
     if any(summary.all_sent for summary in summaries):
-        probes = ", Auto's test of the links" if run.settings["algorithm"] == "Auto" else ""
-        yield f"The bytes shown as sent are short signals{probes} and any gm calls in your script."
+        yield "The bytes shown as sent are short signals and any gm calls in your script."
 
 
 def _gaps(run: Run) -> Iterator[str]:
