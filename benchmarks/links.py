@@ -96,6 +96,8 @@ def _hosts(count, mbit, latency_ms=0):
             _run(f"ip -n {host} address add {address(rank)}/24 dev eth0")
             _run(f"ip -n {host} link set eth0 up")
             _run(f"ip -n {host} link set lo up")
+            # Linux's usual congestion control, so that figures do not depend on this machine's.
+            _run(f"ip -n {host} route replace 10.77.0.0/24 dev eth0 congctl cubic")
             limit(mbit, host)
         yield hosts
 
