@@ -130,16 +130,17 @@ class Exchange:
         if not self._background:
             following.close(closing)
         self._note = closing.note
-        for bucket, inputs in arrivals:
-            ending.recycle(bucket)
-            self.mixer.wait(following.busy(bucket))
-            with span("mix"):
-                z = wire.blank(bucket, following.outbox(bucket))
-                found[bucket] = finisher.finish(self.fragment[bucket.index], inputs, z)
-                wire.seal(bucket, z, following.outbox(bucket))
-            if self._background or all(flags.finite for flags in found.values()):
-                with span("send"):
-                    following.send(bucket)
+        with following.unhurried():
+            for bucket, inputs in arrivals:
+                ending.recycle(bucket)
+                self.mixer.wait(following.busy(bucket))
+                with span("mix"):
+                    z = wire.blank(bucket, following.outbox(bucket))
+                    found[bucket] = finisher.finish(self.fragment[bucket.index], inputs, z)
+                    wire.seal(bucket, z, following.outbox(bucket))
+                if self._background or all(flags.finite for flags in found.values()):
+                    with span("send"):
+                        following.send(bucket)
         self._announce(turn.step)
         self.round = following
         if self._background:

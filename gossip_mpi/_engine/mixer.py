@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import weakref
 from abc import ABC, abstractmethod
@@ -82,6 +83,10 @@ class Round(ABC):
 
     def recycle(self, bucket: Bucket) -> None:  # noqa: B027
         """The bucket has arrived, and its inputs are read before the next round's is written."""
+
+    def unhurried(self) -> contextlib.AbstractContextManager[object]:
+        """Inside, `send` may put its work off until this rank waits, or the block ends."""
+        return contextlib.nullcontext()
 
     def in_flight(self) -> Pending:
         """What this rank still has to receive."""

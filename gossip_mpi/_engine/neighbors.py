@@ -6,6 +6,7 @@ message is final, and answers when it has mixed it in. A *far* rank gets each bu
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import struct
 from collections.abc import Collection, Iterator
@@ -16,6 +17,7 @@ from torch import Tensor
 from gossip_mpi._engine.codecs import Wire
 from gossip_mpi._engine.layout import Bucket, Layout
 from gossip_mpi._engine.mixer import NOTE, Closing, Inputs, Pending, RankMixer, Round
+from gossip_mpi._job.world import World
 from gossip_mpi._transport.channel import Transfer
 from gossip_mpi._transport.staging import Buffer
 from gossip_mpi.topology import Topology, get
@@ -70,6 +72,16 @@ class _Source:
     receives: dict[Bucket, Transfer] = field(default_factory=dict)
 
 
+class _Hold:
+    """A gate that holds transfers back until this rank waits, or the hold is over."""
+
+    def __init__(self, world: World) -> None:
+        self._world, self.over = world, False
+
+    def query(self) -> bool:
+        return self.over or bool(self._world.waiting)
+
+
 class _Round(Round):
     def __init__(self, mixer: NeighborMixer, number: int, turn: int) -> None:
         self._mixer, self._buckets = mixer, mixer.layout.buckets
@@ -77,6 +89,7 @@ class _Round(Round):
         self._unsent = len(self._buckets)
         self._closing: bytes | None = None
         self._sends: list[Transfer] = []
+        self._hold: _Hold | None = None
         # Two rounds at once would share the link, and delay the one that a step is waiting for.
         self._after, mixer.nearly_out = mixer.nearly_out, []
         _, sources, destinations = mixer.topology.neighbors(mixer.world.rank, number)
@@ -131,6 +144,17 @@ class _Round(Round):
             inbox[at], self._outbox[at] = self._outbox[at], inbox[at]
             self._mixer.draining[inbox[at]], self._readers[at] = self._readers[at], []
 
+    @contextlib.contextmanager
+    def unhurried(self) -> Iterator[None]:
+        # Starting a large send copies it into the kernel. A rank that never has to wait for its
+        # link leaves that to the progress thread, and gets back to computing.
+        hold = _Hold(world := self._mixer.world)
+        self._hold = hold if world.thread else None
+        try:
+            yield
+        finally:
+            hold.over, self._hold = True, None
+
     def in_flight(self) -> Pending:
         return [t for source in self._sources for t in (source.closed, *source.receives.values())]
 
@@ -179,7 +203,7 @@ class _Round(Round):
 
     def _send_far(self, bucket: Bucket) -> None:
         buffer, channel = self._outbox[bucket.index], self._mixer.channel
-        gate = buffer.export() if self._far else None
+        gate = (buffer.export() or self._hold) if self._far else None
         sends = [
             channel.send(buffer.wire, peer, bucket.index, gate, self._after) for peer in self._far
         ]
@@ -194,7 +218,7 @@ class _Round(Round):
             inbox.wire,
             source.rank,
             bucket.index,
-            inbox.vacate(),
+            inbox.vacate() or self._hold,
             self._mixer.draining.pop(inbox, ()),
         )
 
