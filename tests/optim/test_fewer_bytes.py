@@ -116,7 +116,8 @@ def test_each_step_sends_its_share_of_the_bytes(monkeypatch):
     )
     for _ in range(16):
         opt.step()
-    assert 100 < x.nbytes * 16 / sum(data.nbytes for data in sent) < 16 * 7.53
+    nbytes = sum(len(data) if isinstance(data, bytes) else data.nbytes for data in sent)
+    assert 100 < x.nbytes * 16 / nbytes < 16 * 7.53
 
 
 def test_freezing_with_fragments_in_flight_keeps_the_mean():
