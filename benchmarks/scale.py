@@ -51,6 +51,8 @@ def costs(build, workload, **options):
         optimizer.zero_grad(set_to_none=False)
         model(inputs).sum().backward()
         optimizer.step()
+        # A send that has not started yet is not counted.
+        testbed.finish_sends()
     traffic = world().progress.bytes_sent - sent[0], world().progress.messages_sent - sent[1]
     memory = tensor_bytes() - before
     memory[0] -= sum(v.nbytes for state in optimizer.state.values() for v in state.values())

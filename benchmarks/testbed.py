@@ -79,11 +79,15 @@ def shape(mbit, **options):
     gm.barrier()
 
 
-def drain():
-    """Waits for what all ranks have sent, which would otherwise arrive for free in a pause."""
+def finish_sends():
     with world().progress.lock:
         sends = [transfer for transfer in world().progress.in_flight() if transfer.route.sending]
-    world().wait(sends, "the end of a timing")
+    world().wait(sends, "the end of a measurement")
+
+
+def drain():
+    """Waits for what all ranks have sent, which would otherwise arrive for free in a pause."""
+    finish_sends()
     gm.barrier()
 
 
