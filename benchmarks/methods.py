@@ -90,13 +90,13 @@ def alone(run):
 
 
 def auto(run, link=None):
-    """With `link`, Auto is told that T is so many C, and that its outer step takes no time."""
+    """With `link`, Auto is told that T is so many C, and that its outer step takes a quarter C."""
     measure = _measuring.measure
 
     def on_that_link(*arguments, **options):
         found = measure(*arguments, **options)
         hops = [Hop(round_trip=0.0, bandwidth=found.nbytes / link)] * gm.size()
-        return found._replace(seconds=1.0, hops=hops, outer_seconds=0.0)
+        return found._replace(seconds=1.0, hops=hops, outer_seconds=0.25)
 
     if link:
         for patch in (

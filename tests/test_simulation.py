@@ -25,6 +25,8 @@ MAKERS = {name: partial(ours, name) for name in SYNCHRONOUS} | {
     "16 bits": partial(ours, "DmSGD", wire_dtype=torch.bfloat16),
     "4 bits": partial(ours, "AdaptWithCombine-streamed", compression="int4", match_rate=True),
     "accumulated": partial(ours, "AverageGradients", fragments=3, delay=1, compression="int4"),
+    "low rank": partial(ours, "AverageGradients", directions=2, delay=1, compression="int4"),
+    "1 bit": partial(ours, "DiLoCo-isotropic-streamed", compression="int1"),
     "top-k": partial(ours, "DiLoCo", compression="top-k", fraction=0.5),
     "no elementwise": partial(ours, "AdaptThenCombine", inner=torch.optim.Adafactor),
 }

@@ -15,7 +15,7 @@ from gossip_mpi._engine.layout import Bucket
 from gossip_mpi._engine.packing import Bits, Flat, Packed
 
 # The values of `compression` that the kernels read and write in place.
-BITS = {"int8": Bits(8), "int4": Bits(4), "int2": Bits(2)}
+BITS = {"int8": Bits(8), "int4": Bits(4), "int2": Bits(2), "int1": Bits(1)}
 Lengths = tuple[int, ...]
 
 
@@ -127,13 +127,17 @@ class Wire:
 
 
 class Quantized(Wire):
-    """Real numbers in 8, 4 or 2 bits."""
+    """Real numbers in 8, 4, 2 or 1 bit."""
 
     plain, align = False, packing.BLOCK
 
-    def __init__(self, parts: int, bits: Bits) -> None:
+    def __init__(self, parts: int, bits: Bits, *, comparable: bool = True) -> None:
+        """Messages are `comparable` if a place means the same in every round."""
         super().__init__(parts, name=f"int{bits.bits}")
         self.bits = bits
+        # Whether an exact mean adds what its rounding has dropped to the next one. With few bits
+        # that error is large and mostly noise, and training ends better without it.
+        self.carries_errors = comparable and bits.bits > 2
 
     def dtype(self, dtype: torch.dtype) -> torch.dtype:
         return torch.promote_types(dtype, torch.float32)

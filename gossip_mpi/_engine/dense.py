@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from gossip_mpi._engine import owners
-from gossip_mpi._engine.codecs import Wire
+from gossip_mpi._engine.codecs import Quantized, Wire
 from gossip_mpi._engine.layout import Bucket, Layout
 from gossip_mpi._engine.mixer import Closing, Inputs, Mixer, Round, any_of
 from gossip_mpi._engine.owners import Errors
@@ -48,7 +48,9 @@ class Table:
         if self._errors is not None:
             rows, key = self.rows[bucket.index], (turn.fragment, bucket.index)
             mean: Any = self._wire.read(bucket, torch.empty_like(rows[0]))
-            self._errors[key] = owners.round_mean(list(rows), mean, self._errors.get(key))
+            error = owners.round_mean(list(rows), mean, self._errors.get(key))
+            if cast(Quantized, self._wire).carries_errors:
+                self._errors[key] = error
             return (mean.unpacked(),) * len(rows)
         sent = torch.stack([self._wire.numbers(bucket, row) for row in self.rows[bucket.index]])
         return _mixed(sent, bucket, self._topology, turn.number).unbind()

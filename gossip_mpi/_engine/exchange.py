@@ -10,6 +10,7 @@ from typing import Protocol
 
 from gossip_mpi._engine.kernels import Answers, Flags
 from gossip_mpi._engine.layout import Bucket
+from gossip_mpi._engine.low_rank import Factors
 from gossip_mpi._engine.mixer import Closing, Inputs, Mixer, RankMixer, Round
 from gossip_mpi._engine.packing import Flat
 from gossip_mpi._engine.schedule import Turn
@@ -41,9 +42,11 @@ class Tally:
 
 
 class Exchange:
-    def __init__(self, mixer: Mixer, name: str, tally: Tally) -> None:
+    def __init__(self, rounds: Mixer | Factors, name: str, tally: Tally) -> None:
+        mixer = rounds if isinstance(rounds, Mixer) else rounds.mixer
         self._tally, self._opened = tally, 0.0
-        self.mixer, self.layout, self._name = mixer, mixer.layout, name
+        self.mixer, self._name = mixer, name
+        self.layout, self.wire, self._begin = rounds.layout, rounds.wire, rounds.begin
         self.round: Round | None = None
         # The buckets that the round carries, in the places of those that the mixer knows.
         self.fragment = self.layout.buckets
@@ -61,7 +64,7 @@ class Exchange:
         if not self.round:
             self._announce(turn.step)
             self.fragment = self.layout.fragments[turn.fragment]
-            self.round = self.mixer.begin(turn)
+            self.round = self._begin(turn)
             self._opened = time.monotonic()
             self.round.listen()
         return self.round
@@ -84,7 +87,7 @@ class Exchange:
         If it leaves `ahead` of the step that mixes it in, `verify` may return those instead.
         """
         assert self.round
-        wire, found = self.mixer.wire, {}
+        wire, found = self.wire, {}
         early = [bucket for bucket in self.layout.buckets if bucket in self.sent]
         for bucket in [bucket for bucket in self.layout.buckets if bucket not in self.sent]:
             self.mixer.wait(self.round.busy(bucket))
@@ -114,7 +117,7 @@ class Exchange:
         """What this rank has sent in the round that is open."""
         assert self.round
         for bucket, slot in zip(self.fragment, self.layout.buckets, strict=True):
-            yield bucket, self.mixer.wire.read(slot, self.round.outbox(slot))
+            yield bucket, self.wire.read(slot, self.round.outbox(slot))
 
     def verify(self) -> list[Bucket]:
         """The buckets that a GPU has found not to be finite. Call it before the round's end."""
@@ -141,10 +144,10 @@ class Exchange:
         It returns the ones that are not finite, unsent, or on a GPU leaves that to `verify`.
         """
         assert self.round
-        ending, wire = self.round, self.mixer.wire
+        ending, wire = self.round, self.wire
         arrivals = self._arrivals(finisher)
         found: dict[Bucket, Flags] = {}
-        following = self.mixer.begin(turn)
+        following = self._begin(turn)
         if self.mixer.interruptible:
             self.mixer.wait([item for b in self.layout.buckets for item in following.busy(b)])
         if not self._background:
@@ -209,9 +212,9 @@ class Exchange:
     def _write(self, bucket: Bucket, writer: Writer) -> Flags:
         assert self.round
         outbox = self.round.outbox(bucket)
-        z = self.mixer.wire.blank(bucket, outbox)
+        z = self.wire.blank(bucket, outbox)
         flags = writer.message(self.fragment[bucket.index], z)
-        self.mixer.wire.seal(bucket, z, outbox)
+        self.wire.seal(bucket, z, outbox)
         return flags
 
     def _send(self, bucket: Bucket) -> None:

@@ -10,6 +10,7 @@ mixer knows only the first one's, and its buffers serve each in turn.
 
 from __future__ import annotations
 
+import copy
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -103,6 +104,20 @@ class Layout:
             length = max(bucket.length for bucket in alike)
             for bucket in alike:
                 bucket.index, bucket.length = index, length
+
+    def for_flats(
+        self, kinds: Sequence[tuple[torch.dtype, torch.device]], lengths: Sequence[int]
+    ) -> Layout:
+        """For messages that are not laid out as the parameters are: one bucket of each kind."""
+        layout = copy.copy(self)
+        layout.buckets = [Bucket(*kind, self._limit, index=i) for i, kind in enumerate(kinds)]
+        for bucket, length in zip(layout.buckets, lengths, strict=True):
+            bucket.add(Entry(torch.empty(length, device="meta"), 0), None, 0, length)
+        layout.fragments, layout.all_buckets = (
+            [layout.buckets] * len(self.fragments),
+            layout.buckets,
+        )
+        return layout
 
     def _fill(self, entries: Sequence[Entry], *, whole: bool, apart: bool) -> list[Bucket]:
         full, filling = [], dict[tuple[torch.dtype, torch.device], Bucket]()

@@ -1,9 +1,8 @@
 """The exact mean of rounded messages, for under two messages a rank at any number of ranks.
 
 Each rank *owns* a share of every bucket. It receives the others' parts of that share, rounds their
-mean to the wire's bits again, and sends that to all. What this rounding drops, it adds to its next
-mean. So the means that were sent add up to the true ones. With 2 bits it does not: that error is
-large and mostly noise, and training ends better without it.
+mean to the wire's bits again, and sends that to all. If the wire `carries_errors`, it adds what
+this rounding drops to its next mean, so that the means that were sent add up to the true ones.
 """
 
 import torch
@@ -37,7 +36,7 @@ def round_mean(messages: list[Tensor], into: Packed, error: Tensor | None = None
     if error is not None and error.shape == mean.shape:
         mean += error.to(mean.device)
     into.copy_(mean)
-    return mean.sub_(into.unpacked()) if into.dtype.bits > 2 else mean.new_empty(0)
+    return mean.sub_(into.unpacked())
 
 
 def shares(data: Tensor, bits: Bits, count: int) -> list[Tensor]:
@@ -95,11 +94,14 @@ class _Round(GroupRound):
 
     def _take_mean(self, bucket: Bucket, messages: list[Tensor], mean: Tensor) -> None:
         before = self._mixer.errors.get((self._fragment, bucket.index))
-        self._errors[bucket] = round_mean(messages, Packed(mean, self._mixer.wire.bits), before)
+        error = round_mean(messages, Packed(mean, self._mixer.wire.bits), before)
+        if self._mixer.wire.carries_errors:
+            self._errors[bucket] = error
 
     def _take_result(self, bucket: Bucket) -> None:
         super()._take_result(bucket)
-        self._mixer.errors[self._fragment, bucket.index] = self._errors.pop(bucket)
+        if bucket in self._errors:
+            self._mixer.errors[self._fragment, bucket.index] = self._errors.pop(bucket)
 
     def _mixed(self, bucket: Bucket) -> Flat:
         return self._mixer.wire.read(bucket, self._result(bucket))

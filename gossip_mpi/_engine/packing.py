@@ -1,8 +1,8 @@
-"""Numbers rounded to 8, 4 or 2 bits, in blocks that share a scale.
+"""Numbers rounded to 8, 4, 2 or 1 bit, in blocks that share a scale.
 
-A block is a bfloat16 scale and then 64 signed integers. With 4 bits, byte j holds numbers j and
-j + 32 from its low bits up, and with 2 bits j, j + 16, j + 32 and j + 48. Packing what was unpacked
-gives the same numbers, which checkpoints rely on.
+A block is a bfloat16 scale and then 64 signed integers, or 64 signs. Where those take k bytes, byte
+j holds numbers j, j + k and so on, from its low bits up. Packing what was unpacked gives the same
+numbers, which checkpoints rely on.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from torch import Tensor
 BLOCK = 64
 # The scale of a block of zeros, which must not be divided by.
 LEAST_SCALE = 2.0**-100
-# With 2 bits, sizes are first counted in such parts of the block's largest. Sums of those are exact
+# With few bits, sizes are first counted in such parts of the block's largest. Their sums are exact
 # in any order, so every device finds the same scale.
 PARTS = 256
 
@@ -29,7 +29,7 @@ class Bits(NamedTuple):
 
     @property
     def largest(self) -> int:
-        return (1 << self.bits - 1) - 1
+        return max(1, (1 << self.bits - 1) - 1)
 
     def nbytes(self, count: int) -> int:
         """The size of so many numbers, a whole number of blocks."""
@@ -58,13 +58,14 @@ class Packed:
         scales, codes = blocks.view(torch.bfloat16)[:, :1], blocks.view(torch.int8)[:, 2:]
         if (bits := self.dtype.bits) < 8:
             codes = torch.cat([codes << up for up in range(8 - bits, -1, -bits)], 1) >> 8 - bits
-        return (codes * scales.float()).view(-1)
+        return ((codes | 1 if bits == 1 else codes) * scales.float()).view(-1)
 
     def copy_(self, flat: Tensor) -> Packed:
         """Rounds these numbers into it. A value that is not finite makes its block so."""
         scales, codes = quantized(flat.view(-1, BLOCK), self.dtype)
         if (bits := self.dtype.bits) < 8:
-            codes, *higher = (codes & (1 << bits) - 1).chunk(8 // bits, 1)
+            low = codes >> 1 if bits == 1 else codes
+            codes, *higher = (low & (1 << bits) - 1).chunk(8 // bits, 1)
             for place, more in enumerate(higher, start=1):
                 codes = codes | more << place * bits
         blocks = self.data.view(torch.int8).view(-1, self.dtype.nbytes(BLOCK))
@@ -76,23 +77,25 @@ def quantized(blocks: Tensor, kind: Bits) -> tuple[Tensor, Tensor]:
     """Each row's scale, and its numbers as int8 multiples of that."""
     blocks = blocks.float()
     peaks = blocks.abs().amax(1, keepdim=True)
-    if kind.bits == 2:
-        return _ternary(blocks, peaks.clamp_(min=LEAST_SCALE))
+    if kind.bits <= 2:
+        return _signs_of(blocks, peaks.clamp_(min=LEAST_SCALE), with_zero=kind.bits == 2)
     scales = peaks.div_(kind.largest).clamp_(min=LEAST_SCALE).bfloat16()
     return scales, (blocks / scales).round_().to(torch.int8)
 
 
-def _ternary(blocks: Tensor, peaks: Tensor) -> tuple[Tensor, Tensor]:
-    """Numbers above three quarters of the mean size become ±scale, and the others 0.
+def _signs_of(blocks: Tensor, peaks: Tensor, *, with_zero: bool) -> tuple[Tensor, Tensor]:
+    """Numbers become ±scale, or `with_zero` only those above three quarters of the mean size.
 
-    The scale makes up for those that are left out, so that the block goes as far in its own
-    direction as before. It is capped so that the error is always smaller than the block.
+    The scale makes up for what is lost, so that the block goes as far in its own direction as
+    before. It is capped so that the error is smaller than the block, but for zeros that get a sign.
     """
     sizes = (blocks.abs() / peaks).mul_(PARTS).round_()
-    kept = (sizes * (4 * BLOCK) > 3 * sizes.sum(1, keepdim=True)).float()
-    count, total = (each.sum(1, keepdim=True).clamp_(min=1) for each in (kept, kept * sizes))
+    # Zeros never count, since most are padding.
+    kept = sizes * (4 * BLOCK) > 3 * sizes.sum(1, keepdim=True) if with_zero else blocks != 0
+    count, total = (e.sum(1, keepdim=True).clamp_(min=1) for e in (kept.float(), kept * sizes))
     scales = torch.minimum(sizes.square().sum(1, keepdim=True) / total, total * 1.5 / count)
-    return (scales * (peaks / PARTS)).bfloat16(), (blocks.sign() * kept).to(torch.int8)
+    signs = 1 - 2 * blocks.signbit().to(torch.int8)
+    return (scales * (peaks / PARTS)).bfloat16(), signs * kept if with_zero else signs
 
 
 def to_bits(mask: Tensor) -> Tensor:

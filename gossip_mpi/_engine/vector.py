@@ -190,6 +190,7 @@ class Body:
             codes = b.shuffle_vector(codes, codes, self._vector(I32)([at for _, at in places]))
             codes = b.shl(codes, self._vector(I8)([8 - kind.bits * (i + 1) for i, _ in places]))
         numbers = b.ashr(b.sext(codes, self._vector(I32)), self.constant(I32, 8 - kind.bits))
+        numbers = b.or_(numbers, self.constant(I32, 1)) if kind.bits == 1 else numbers
         product = b.fmul(b.sitofp(numbers, floats), self._widen(scale, torch.bfloat16, floats))
         return b.fpext(product, self._real)
 
@@ -201,8 +202,8 @@ class Body:
         # Without their signs, floats are ordered as their bits are, with NaN on top.
         sizes = b.and_(bits, self.constant(I32, 0x7FFFFFFF))
         peak = b.bitcast(self.reduce("umax", sizes), _F32)
-        if kind.bits == 2:
-            scales, codes = self._ternary(bits, b.bitcast(sizes, floats), self._at_least(peak))
+        if kind.bits <= 2:
+            scales, codes = self._signs(bits, b.bitcast(sizes, floats), self._at_least(peak), kind)
         else:
             scale = self._at_least(b.fdiv(peak, _F32(kind.largest)))
             scales = self._narrow(self._spread(scale), torch.bfloat16)
@@ -227,13 +228,16 @@ class Body:
             else:
                 b.store(part, pointer, align=1)
 
-    def _ternary(self, bits: Any, sizes: Any, peak: Any) -> tuple[Any, Any]:
-        """As `packing._ternary`."""
+    def _signs(self, bits: Any, sizes: Any, peak: Any, kind: Bits) -> tuple[Any, Any]:
+        """As `packing._signs_of`. With 1 bit, a code is −1 for a negative number and else 0."""
         b, word = self._b, functools.partial(self.constant, I32)
+        kept = b.fcmp_unordered("!=", sizes, self.constant(_F32, 0))
         parts = b.fmul(b.fdiv(sizes, self._spread(peak)), self.constant(_F32, PARTS))
         sizes = b.and_(self._rounded(parts), word(2 * PARTS - 1))
-        limit = self._spread(b.mul(self.reduce("add", sizes), I32(3)))
-        kept = b.zext(b.icmp_signed(">", b.mul(sizes, word(4 * BLOCK)), limit), sizes.type)
+        if kind.bits == 2:
+            limit = self._spread(b.mul(self.reduce("add", sizes), I32(3)))
+            kept = b.icmp_signed(">", b.mul(sizes, word(4 * BLOCK)), limit)
+        kept = b.zext(kept, sizes.type)
         count, total, squares = (
             b.sitofp(self.reduce("add", each), _F32)
             for each in (kept, b.mul(kept, sizes), b.mul(sizes, sizes))
@@ -242,8 +246,9 @@ class Body:
         whole, cap = b.fdiv(squares, total), b.fdiv(b.fmul(total, _F32(1.5)), count)
         scale = b.select(b.fcmp_ordered("<", whole, cap), whole, cap)
         scale = self._spread(b.fmul(scale, b.fdiv(peak, _F32(PARTS))))
-        signs = b.or_(b.ashr(bits, word(31)), word(1))
-        return self._narrow(scale, torch.bfloat16), b.mul(signs, kept)
+        negative = b.ashr(bits, word(31))
+        codes = b.mul(b.or_(negative, word(1)), kept) if kind.bits == 2 else negative
+        return self._narrow(scale, torch.bfloat16), codes
 
     def _rounded(self, floats: Any) -> Any:
         """Words whose lowest bits are the nearest integers."""

@@ -16,7 +16,7 @@ from gossip_mpi.errors import GossipError
 # Before a call, ranks swap headers of two entries, each a call's description and a rank. MPI
 # accepts a message that is too short silently, so no data moves before the headers agree.
 _TEXT_BYTES = 380
-_ENTRY_BYTES = _TEXT_BYTES + 4
+_HEADER_BYTES = 2 * (_TEXT_BYTES + 4) + 1
 # Up to this size latency outweighs bandwidth, and a tree beats sending to every rank.
 _SMALL_BYTES = 1 << 16
 # A GPU reduces this much of all parts together at a time, which bounds the memory that it needs.
@@ -38,10 +38,22 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 
 
 def _entry(description: str, rank: int) -> bytes:
-    text = description.encode("ascii", "backslashreplace")
+    text = description.encode("ascii", "backslashreplace").replace(b"\0", b"\\0")
     if len(text) > _TEXT_BYTES:
         text = text[: _TEXT_BYTES - 20] + b"... " + hashlib.sha256(text).hexdigest()[:16].encode()
     return text.ljust(_TEXT_BYTES) + rank.to_bytes(4, "big")
+
+
+def _header(first: bytes, second: bytes) -> bytes:
+    """Two entries without their padding, which on a slow link would outweigh a small call."""
+    texts = (entry[:_TEXT_BYTES].rstrip() for entry in (first, second))
+    return first[_TEXT_BYTES:] + second[_TEXT_BYTES:] + b"\0".join(texts)
+
+
+def _entries(received: bytearray) -> list[bytes]:
+    """From a buffer of `_HEADER_BYTES` zeros, which a header has filled in part."""
+    ranks, texts = (received[:4], received[4:8]), received[8:].split(b"\0")
+    return [bytes(text.ljust(_TEXT_BYTES) + rank) for rank, text in zip(ranks, texts, strict=False)]
 
 
 def _disagreement(*entries: bytes) -> GossipError:
@@ -59,13 +71,12 @@ def extremes(link: Link, description: str) -> Steps:
     lowest = highest = _entry(description, rank)
     distance = 1
     while distance < size:
-        theirs = bytearray(2 * _ENTRY_BYTES)
+        theirs = bytearray(_HEADER_BYTES)
         yield [
             link.receive(theirs, (rank - distance) % size),
-            link.send(lowest + highest, (rank + distance) % size),
+            link.send(_header(lowest, highest), (rank + distance) % size),
         ]
-        lowest = min(lowest, bytes(theirs[:_ENTRY_BYTES]))
-        highest = max(highest, bytes(theirs[_ENTRY_BYTES:]))
+        lowest, highest = min(lowest, *_entries(theirs)), max(highest, *_entries(theirs))
         distance *= 2
     return lowest, highest
 
@@ -80,14 +91,14 @@ def agree(link: Link, description: str) -> Steps:
 def agree_with(link: Link, descriptions: dict[int, str]) -> Steps:
     """Swaps descriptions with each peer, and returns an error for each whose own differs."""
     mine = {peer: _entry(text, link.channel.world.rank) for peer, text in descriptions.items()}
-    headers = {peer: bytearray(2 * _ENTRY_BYTES) for peer in mine}
+    headers = {peer: bytearray(_HEADER_BYTES) for peer in mine}
     yield [link.receive(header, peer) for peer, header in headers.items()] + [
-        link.send(2 * mine[peer], peer) for peer in headers
+        link.send(_header(mine[peer], mine[peer]), peer) for peer in headers
     ]
     return {
         peer: _disagreement(mine[peer], entry)
         for peer, header in headers.items()
-        for entry in (bytes(header[:_ENTRY_BYTES]), bytes(header[_ENTRY_BYTES:]))
+        for entry in _entries(header)
         if entry[:_TEXT_BYTES] != mine[peer][:_TEXT_BYTES]
     }
 

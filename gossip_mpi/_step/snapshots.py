@@ -35,7 +35,7 @@ class Snapshot:
 
     @classmethod
     def in_flight(cls, exchanges: list[Exchange], trained: Collection[Tensor]) -> Snapshot:
-        layout, wire = exchanges[0].layout, exchanges[0].mixer.wire
+        layout, wire = exchanges[0].layout, exchanges[0].wire
         snapshot = cls.blank(layout, trained, wire)
         for exchange in exchanges:
             for bucket, slot in zip(exchange.fragment, layout.buckets, strict=True):

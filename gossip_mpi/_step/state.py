@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gossip_mpi._engine.low_rank import Directions
 from gossip_mpi._engine.owners import Errors
 from gossip_mpi._step.method import Method, Order
 from gossip_mpi._step.snapshots import Snapshot
@@ -19,7 +20,9 @@ _WHOLE_MODEL = [[0, 1]]
 # Older files have these measurements in the rule's memory.
 _MOVED = {"share of the mean gradient": "share", "share that is not in use yet": "next share"}
 # These parts of a saved state belong to the ranks of that job, and have no mean.
-OF_ONE_JOB = "snapshot", "rounding errors", "pooled", "measured", "tables"
+OF_ONE_JOB = "snapshot", "rounding errors", "directions", "pooled", "measured", "tables"
+
+_OF_ONE_WIRE = "reference", "snapshot", "rounding errors", "directions"
 
 
 class Pooled(NamedTuple):
@@ -46,6 +49,7 @@ class State:
     # `after_send` has run for the rounds that end up to this step. A message may be sent again.
     sent_through: int = -1
     rounding_errors: Errors = field(default_factory=dict)
+    directions: dict[int, Directions] = field(default_factory=dict)
     pooled: list[Pooled] = field(default_factory=list)
     # What the ranks have measured of each other, as plain values.
     measured: dict[str, Any] = field(default_factory=dict)
@@ -71,6 +75,7 @@ class State:
             "rule": copy.deepcopy(agent.memory),
             "sent through": self.sent_through,
             "rounding errors": [[*key, errors[key]] for key in sorted(errors)],
+            "directions": [[key, *self.directions[key]] for key in sorted(self.directions)],
             "pooled": [[each.kind, each.due, each.mean(), each.details] for each in self.pooled],
             "measured": copy.deepcopy(self.measured),
             "tables": {name: [*map(t.get, params)] for name, t in self.tables.items() if t},
@@ -90,7 +95,7 @@ class State:
         agent, turns = self.agent, self._turns(method, saved.get("step", 0))
         agent.step, self.sent_through = saved.get("step", 0), saved.get("sent through", -1)
         if saved.get("wire", method.wire.name) != method.wire.name:
-            saved = {**saved, "reference": (), "snapshot": None, "rounding errors": ()}
+            saved = {key: value for key, value in saved.items() if key not in _OF_ONE_WIRE}
         # This belongs to one rank of the job that saved it. The rest serves a job of any size.
         own = saved if saved.get("size") == agent.size else {}
 
@@ -112,6 +117,10 @@ class State:
         self.held = None
         if own.get("snapshot") is not None and own.get("in flight", _WHOLE_MODEL) == turns:
             self.held = Snapshot(table(own["snapshot"]), [fragment for fragment, _ in turns])
+        self.directions = {
+            fragment: Directions(bases, sent if self.held else [])
+            for fragment, bases, sent in own.get("directions", ())
+        }
         without_reference = method.shared_options["wire_dtype"] and own and "wire" not in own
         self.references = None if without_reference else table(saved.get("reference"))
 

@@ -201,6 +201,7 @@ class Stepper:
             self._writes.forget()
             return
         state.rounding_errors.clear()
+        state.directions.clear()
         writes.tell_again(state)
         if change is Change.MEMBERS:
             method.rule.after_loss(self.agent)

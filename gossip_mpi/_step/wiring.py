@@ -9,9 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gossip_mpi._engine.codecs import Wire
 from gossip_mpi._engine.exchange import Exchange, Tally
-from gossip_mpi._engine.layout import Bucket
-from gossip_mpi._engine.mixer import Closing
+from gossip_mpi._engine.layout import Bucket, Layout
+from gossip_mpi._engine.low_rank import Factors, LowRank
+from gossip_mpi._engine.mixer import Closing, Mixer
 from gossip_mpi._step import lookahead
 from gossip_mpi._step.agreement import COMPARE_EVERY, Agreement, checksum
 from gossip_mpi._step.arithmetic import Arithmetic
@@ -101,16 +103,8 @@ class Wiring:
                     for name in method.rule.state:
                         agent.state.setdefault(param, {}).setdefault(name, torch.zeros_like(param))
                 self.equalize(None, "regrouping")
-            mixing = Mixing(
-                plan.layout,
-                method.wire,
-                None if method.rule.keeps_ranks_equal else agent.topology,
-                method.shared_memory,
-                bool(method.schedule.delay),
-                self.state.rounding_errors,
-            )
-            mixers = [self.team.mixer(mixing) for _ in range(method.schedule.lanes)]
-            exchanges = [Exchange(mixer, agent.name, self.tally) for mixer in mixers]
+            lanes = [self._rounds(plan.layout) for _ in range(method.schedule.lanes)]
+            exchanges = [Exchange(rounds, agent.name, self.tally) for rounds in lanes]
             # Set here, so that a failure in the agreement that follows drops it again.
             self.connection = self._last = made = Connection(plan, exchanges)
             return made
@@ -119,6 +113,18 @@ class Wiring:
         self._unequal &= not self.connection
         self.team.has_connected()
         return connection
+
+    def _rounds(self, layout: Layout) -> Mixer | Factors:
+        method, state = self.method, self.state
+        topology = None if method.rule.keeps_ranks_equal else self._agent.topology
+        options = method.shared_memory, bool(method.schedule.delay), state.rounding_errors
+
+        def mixer(layout: Layout, wire: Wire) -> Mixer:
+            return self.team.mixer(Mixing(layout, wire, topology, *options))
+
+        if isinstance(method.wire, LowRank):
+            return Factors(layout, method.wire, state.directions, mixer)
+        return mixer(layout, method.wire)
 
     def equalize(self, root: int | None, what: str) -> None:
         """Gives all ranks the root's parameters and state, or without a root their mean."""

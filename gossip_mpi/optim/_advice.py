@@ -14,11 +14,14 @@ from gossip_mpi._engine.codecs import BITS
 from gossip_mpi._engine.packing import BLOCK
 from gossip_mpi._ops.ring import Hop
 from gossip_mpi._step import drift
+from gossip_mpi.optim import _isotropic
 from gossip_mpi.topology import Topology, hierarchical
 
 # The share of a step for which a link may be busy: with delayed messages, and with an all-reduce,
 # which only the backward pass can hide.
-_BUSY, BUSY_IF_EXACT = 0.9, 0.3
+_BUSY, BUSY_IF_EXACT = 0.95, 0.3
+# What a round costs for each peer beyond its numbers, in headers and acknowledgements over TCP.
+_HEADER_BYTES = 640
 # The share of the steps' time that the isotropic step's matrix products may take, and the longest
 # period that is chosen for their sake. A longer one would cost final loss.
 _OUTER_WORK, _LONGEST_FOR_WORK = 0.08, 12
@@ -33,6 +36,8 @@ _SPARE = 1.4
 # Above this skew, steps on a rank's own data do more harm than good. Ranks then only accumulate,
 # unless a gradient would have to wait for over so many steps.
 _STRONG_SKEW, _MOST_ACCUMULATED = 0.4, 32
+# The work for each number of a matrix grows with its directions.
+_MOST_DIRECTIONS = 32
 # Beyond this period no method that we know comes near all-reduce's loss, and beyond this one none
 # does on such data.
 _LONG_PERIOD, _SHORT_WAIT = 24, 8
@@ -60,6 +65,9 @@ class Measurements(NamedTuple):
     # The seconds that the isotropic step takes for the whole model, and a typical matrix's numbers.
     outer_seconds: float = 0.0
     matrix: int = 1
+    # The rows and columns of all matrices together, and the numbers of all other parameters.
+    sides: int = 0
+    vectors: int = 0
 
     @property
     def all_reduce_seconds(self) -> float:
@@ -86,10 +94,11 @@ class Choice(NamedTuple):
             "fragments", 1
         )
 
-    @property
-    def bits_a_step(self) -> float:
+    def bits_a_step(self, job: Measurements) -> float:
         """For each weight. The exact mean outdoes all."""
         bits = int((self.options.get("compression") or "int32")[3:])
+        if directions := self.options.get("directions"):
+            return bits * (directions * job.sides + job.vectors) / job.numbers
         return bits / self.period if self != EXACT else 64
 
     def call(self, **more: str) -> str:
@@ -103,6 +112,16 @@ class Choice(NamedTuple):
 
 
 EXACT = Choice("AverageGradients", {})
+
+
+class _Route(NamedTuple):
+    """The steps for which a round keeps the slowest link busy."""
+
+    per_byte: float
+    headers: float
+
+    def steps(self, nbytes: float) -> float:
+        return nbytes * self.per_byte + self.headers
 
 
 def choose(job: Measurements) -> Choice:
@@ -119,36 +138,52 @@ def choose(job: Measurements) -> Choice:
     sites = [(b - a) % size or size for a, b in zip([*ends[-1:], *ends], ends, strict=False)]
     widest = max(sites) if len(ends) > 1 else 1
     # Each rank sends its message and its share of the mean, and those of a site share one way out.
-    messages = 2 * widest * (size - widest) / size
-    if job.exact and job.skew > _STRONG_SKEW:
-        accumulated = _accumulating(job, messages / slowest)
-        if accumulated.period <= _MOST_ACCUMULATED:
-            return accumulated
-    mean = _outer_steps(job, ["int8", "int4", "int2"], messages / slowest, hops=2)
+    peers = widest * (size - widest)
+    to_all = _Route(2 * peers / size / slowest / step, peers * _HEADER_BYTES / slowest / step)
+    if job.exact and job.skew > _STRONG_SKEW and (accumulating := _accumulating(job, to_all)):
+        return accumulating
+    mean = _outer_steps(job, ["int8", "int4", "int2"], to_all, hops=2)
+    # Signs are coarse, and worth it only where they shorten a long period.
+    if mean.options.get("isotropic") and mean.period > _isotropic.LONG:
+        mean = _outer_steps(job, ["int2", "int1"], to_all, hops=2)
     if not (widest > 1 and job.even and set(sites) == {widest} and ends[0] == widest - 1):
         return mean
     # Or a site takes its mean, which is not compressed, and gossips as one.
     inside = min(hop.bandwidth for rank, hop in enumerate(job.hops) if rank not in ends)
     parts = 1 + job.scale_free
     local = 2 * parts * job.nbytes / inside
-    gossip = _outer_steps(job, ["int8", "int4"], parts / slowest, hops=1, local=local)
+    to_one = _Route(parts / slowest / step, widest * _HEADER_BYTES / slowest / step)
+    gossip = _outer_steps(job, ["int8", "int4"], to_one, hops=1, local=local / step)
     if gossip.period * (1 if len(sites) == 2 else _GOSSIP_NEEDS) >= mean.period:
         return mean
     return Choice("DiLoCo", {"topology": "one-peer-exponential"} | gossip.options, widest)
 
 
-def _accumulating(job: Measurements, per_byte: float) -> Choice:
+def _accumulating(job: Measurements, route: _Route) -> Choice | None:
     """Gradients that mostly cancel need 4 bits. Each step sends as much of them as it hides."""
-    step, latency = max(job.seconds, 1e-6), 2.5 * max(hop.round_trip for hop in job.hops)
-    sizes = {None: job.nbytes} | {n: BITS[n].nbytes(job.numbers + BLOCK) for n in ("int8", "int4")}
-    travel = {name: size * per_byte / step for name, size in sizes.items()}
-    compression = min(travel, key=lambda name: math.ceil(travel[name] / _BUSY))
-    fragments = math.ceil(travel[compression] / _BUSY)
-    delay = _delay(travel[compression] / fragments + latency / step)
-    options = {"fragments": max(fragments, delay), "delay": delay}
-    return Choice(
-        "AverageGradients", options | ({"compression": compression} if compression else {})
-    )
+    latency = 2.5 * max(hop.round_trip for hop in job.hops) / max(job.seconds, 1e-6)
+    room = (_BUSY - route.headers) / route.per_byte
+    if room <= 0:
+        return None
+    sizes = _sizes(job, ["int8", "int4"])
+    compression = min(sizes, key=lambda name: math.ceil(sizes[name] / room))
+    fragments = math.ceil(sizes[compression] / room)
+    options: dict[str, Any] = {"compression": compression} if compression else {}
+    # A few directions of all matrices in every step train better than whole ones in turns.
+    numbers = job.numbers * (room - latency / route.per_byte) / sizes["int4"]
+    directions = min(int(numbers - job.vectors) // job.sides, _MOST_DIRECTIONS) if job.sides else 0
+    if fragments > 2 and directions > 0:
+        return Choice("AverageGradients", {"directions": directions, "delay": 1} | options)
+    delay = _delay(route.steps(sizes[compression] / fragments) + latency)
+    if (fragments := max(fragments, delay)) > _MOST_ACCUMULATED:
+        return None
+    return Choice("AverageGradients", {"fragments": fragments, "delay": delay} | options)
+
+
+def _sizes(job: Measurements, compressions: list[str]) -> dict[str | None, int]:
+    """The bytes of the model as it is, and in each of these forms."""
+    packed = {name: BITS[name].nbytes(job.numbers + BLOCK) for name in compressions}
+    return {None: job.nbytes, **packed}
 
 
 def _delay(steps: float) -> int:
@@ -157,36 +192,41 @@ def _delay(steps: float) -> int:
 
 
 def _outer_steps(
-    job: Measurements, compressions: list[str], per_byte: float, hops: int, local: float = 0.0
+    job: Measurements, compressions: list[str], route: _Route, hops: int, local: float = 0.0
 ) -> Choice:
-    """The shortest period that hides the exchange, and then the most bits that it has room for.
+    """The freshest exchange that stays hidden, and then the most bits that it has room for.
 
-    `per_byte` are the link's seconds for each byte of a message, and `local` a site's for its mean.
+    All times here are in steps. `local` is a site's for its mean.
     """
-    step, padded = max(job.seconds, 1e-6), job.numbers + BLOCK
-    # All times from here on are in steps. A hop begins with a handshake.
+    step = max(job.seconds, 1e-6)
+    # A hop begins with a handshake.
     latency = (0.5 + hops) * max(hop.round_trip for hop in job.hops) / step
     # SGD's own steps are as long as under all-reduce, and fine-tuning begins near its goal. A push
     # would overshoot for both.
     pushes = job.scale_free and not job.fine_tunes
     work = pushes * min(job.outer_seconds / step / _OUTER_WORK, _LONGEST_FOR_WORK)
-    least = math.ceil(max(1 + job.scale_free, local / step / _BUSY, latency, work))
-    correction = job.corrects * drift.BITS.nbytes(padded) / 2
-    sizes = [(name, BITS[name].nbytes(padded)) for name in compressions]
-    for compression, nbytes in [(None, job.nbytes), *sizes]:  # noqa: B007
-        travel = (nbytes + correction) * per_byte / step
-        if (period := max(least, math.ceil(travel / _BUSY))) == least:
-            break
+    least = max(1 + job.scale_free, local / _BUSY, latency, work)
+    correction = job.corrects * drift.BITS.nbytes(job.numbers + BLOCK) / 2
     # The isotropic step needs fragments that hold whole matrices.
     most = min(_MOST_FRAGMENTS, max(2, job.numbers // job.matrix))
-    mix_every = math.ceil(period / most)
-    fragments = math.ceil(period / mix_every)
-    delay = _delay((travel + local / step) / fragments + latency)
-    options = {"sync_every": mix_every * fragments, "fragments": fragments}
-    options["delay"] = min(delay, mix_every * fragments)
+    plans = []
+    for compression, nbytes in _sizes(job, compressions).items():
+        for fragments in range(1, most + 1):
+            travel = route.steps((nbytes + correction) / fragments)
+            period = fragments * math.ceil(max(travel / _BUSY, least / fragments))
+            delay = min(_delay(travel + local / fragments + latency), period)
+            # A step of delay costs about as much final loss as two steps of the period.
+            plans.append((period + 2 * delay, -nbytes, -fragments, period, delay, compression))
+    _, _, fragments, period, delay, compression = min(plans)
+    options = {"sync_every": period, "fragments": -fragments, "delay": delay}
     outer = {"isotropic": True} if pushes else {"outer_lr": 1, "outer_momentum": 0}
     outer |= {"match_rate": True} if job.scale_free else {}
     return Choice("DiLoCo", options | outer | ({"compression": compression} if compression else {}))
+
+
+def growth(current: Choice, new: Choice, job: Measurements) -> float:
+    """How many times as much the new choice sends."""
+    return new.bits_a_step(job) / current.bits_a_step(job)
 
 
 def still_suits(current: Choice, best: Choice, job: Measurements) -> bool:
@@ -197,9 +237,9 @@ def still_suits(current: Choice, best: Choice, job: Measurements) -> bool:
         return choose(job._replace(hops=hops))
 
     # A link that is too slow stalls every step, while one with room to spare costs little.
-    lowest, highest = on_links(1 / _SPARE).bits_a_step, on_links(1.15).bits_a_step
+    lowest, highest = (on_links(factor).bits_a_step(job) for factor in (1 / _SPARE, 1.15))
     same = current.method == best.method and current.site == best.site
-    return (same or EXACT in (current, best)) and lowest <= current.bits_a_step <= highest
+    return (same or EXACT in (current, best)) and lowest <= current.bits_a_step(job) <= highest
 
 
 def cost(choice: Choice) -> str:

@@ -234,7 +234,7 @@ class Auto(GossipOptimizer):
         """Becomes what suits the job, unless that is noise. Measuring it took `cost` steps."""
         choice = Choice(*ranks.first(_advice.choose(job), "Auto"))
         stays = self._chosen and ranks.first(self._differs_by_noise(choice, job), "Auto")
-        change = 1 if stays or not self._chosen else choice.bits_a_step / self._current.bits_a_step
+        change = 1 if stays or not self._chosen else _advice.growth(self._current, choice, job)
         self._trend.measured(self._stepper.agent.step, cost, change)
         self._chosen, self._timed, self._corrects = True, 0, job.corrects
         if stays:
@@ -258,7 +258,7 @@ class Auto(GossipOptimizer):
         if slower and choice.options.get("delay", 0) > current.options.get("delay", 0):
             return False
         # A short measurement that contradicts many steps has only caught an odd moment.
-        change = choice.bits_a_step / current.bits_a_step
+        change = _advice.growth(current, choice, job)
         contradicts = 1 < change < _BEYOND_NOISE if slower else self._direction and change < 1
         if contradicts and choice.site == current.site:
             return True

@@ -73,6 +73,10 @@ class OnGraph(_Outer):
 class IsotropicOnAll(OnAll):
     """The mean change is taken as it is. A momentum of its isotropic form pushes further."""
 
+    compressions: tuple[str, ...] = *OnAll.compressions, "int1"
+    # The share of a message's rounding error that is taken out of x, and so is never sent.
+    _dropped = 0.0
+
     def rate_limits(self, agent: Agent) -> tuple[float, float]:
         lowest = _isotropic.lowest_factor(period := agent.mix_every)
         # In the first long rounds ranks would stray before a survey could tell, which does lasting
@@ -96,6 +100,8 @@ class IsotropicOnAll(OnAll):
         agent.memory["recent rate"] = before + (agent.total_rate - before) * share
 
     def after_send(self, v: Any) -> None:
+        if self._dropped:
+            v.x.add_(v.outer - v.x - v.sent, alpha=self._dropped)
         # This part needs no message, so the steps that are taken meanwhile start from it.
         ahead = v.outer_momentum.mul_(self.outer_momentum * v.fading) * v.push
         v.outer.sub_(ahead)
@@ -170,11 +176,13 @@ class Outer:
             (IsotropicOnAll, IsotropicOnGraph) if self.isotropic else (OnAll, OnGraph)
         )
         rule: _Outer = (on_all if complete else on_graph)(lr, momentum)
-        if compression in ("top-k", "int2") and not complete:
+        if compression in ("top-k", "int2", "int1") and not complete:
             raise ValueError(
                 f"{compression} needs topology='complete': on other graphs the weights themselves "
                 "travel, and no part of those can be left out. Use compression='int4'."
             )
+        if compression == "int1" and isinstance(rule, IsotropicOnAll):
+            rule._dropped = _isotropic.DROPPED_OF_SIGNS
         if compression == "top-k":
             rule.wire_codec = BlockTopK(_options.fraction(self.fraction))
             rule.compressions, rule.fraction = ("top-k",), float(self.fraction)

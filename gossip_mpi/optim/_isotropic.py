@@ -12,6 +12,9 @@ from torch import Tensor
 _A, _B, _C, _TURNS = 3.4445, -4.775, 2.0315, 5
 # A period of more steps has settings of its own.
 LONG = 20
+# The error of sending signs is nearly as large as the change, and would keep the ranks so far
+# apart. A little must stay, or a weight that does not change would get the same sign every time.
+DROPPED_OF_SIGNS = 0.75
 
 
 def isotropic(change: Tensor) -> Tensor:

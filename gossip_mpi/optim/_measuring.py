@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from gossip_mpi._engine import low_rank
 from gossip_mpi._ops import everyone, ring, whole_model
 from gossip_mpi._step import drift, rate, survey
 from gossip_mpi._step.step_watch import StepWatch
@@ -56,8 +57,14 @@ def measure(stepper: Stepper, ranks: Ranks, watch: StepWatch, *, heeds_skew: boo
         # Ranks that are kept equal make no surveys, so the last finding stands.
         skew=stepper.state.measured.get("skew", 0.0) if heeds_skew else 0.0,
         outer_seconds=outer_seconds[len(outer_seconds) // 2],
+        sides=sum(sum(low_rank.sides(param)) for param in params if _is_matrix(param)),
+        vectors=sum(param.numel() for param in params if not _is_matrix(param)),
         matrix=_typical_size(params),
     )
+
+
+def _is_matrix(param: Tensor) -> bool:
+    return min(low_rank.sides(param)) > 1
 
 
 def _is_gentle(agent: Agent) -> bool:

@@ -14,6 +14,7 @@ import torch
 from typing_extensions import TypedDict
 
 from gossip_mpi._engine.codecs import BITS, Encoded, Quantized, Wire
+from gossip_mpi._engine.low_rank import LowRank
 from gossip_mpi._engine.schedule import Schedule
 from gossip_mpi.rule import Rule
 
@@ -29,6 +30,7 @@ _OPTION_NAMES = {
     *("learning_rate", "wd", "variant", "mixing_rate", "topology", "sigma", "tau"),
     *("overlap", "broadcast_parameters", "wire_dtype", "mix_every", "average_every"),
     *("shared_memory", "nonfinite", "grad_scaler", "data_weight", "compression", "fragments"),
+    "directions",
 }
 
 
@@ -64,6 +66,7 @@ class Options:
     broadcast_parameters: bool = True
     wire_dtype: torch.dtype | None = None
     compression: str | None = None
+    directions: int | None = None
     mix_every: int = 1
     fragments: int = 1
     delay: int = 0
@@ -88,6 +91,7 @@ class Options:
         whole("mix_every", self.mix_every)
         whole("average_every", 1 if self.average_every is None else self.average_every)
         whole("fragments", self.fragments)
+        whole("directions", 1 if self.directions is None else self.directions)
         whole("delay", self.delay, least=0)
         if self.fragments > MOST_FRAGMENTS:
             raise ValueError(
@@ -119,7 +123,10 @@ class Options:
         one_of("compression", name, (None, *rule.compressions))
         if rule.wire_codec:
             return Encoded(parts, rule.wire_codec, name)
-        return Quantized(parts, BITS[name]) if name else Wire(parts, self.wire_dtype)
+        wire = Wire(parts, self.wire_dtype)
+        if name:
+            wire = Quantized(parts, BITS[name], comparable=not self.directions)
+        return LowRank(wire, self.directions) if self.directions else wire
 
     def shared(self) -> dict[str, Any]:
         """The options that must be the same on all ranks, in a JSON-serializable form."""
@@ -161,7 +168,7 @@ def one_of(name: str, value: Any, allowed: tuple[Any, ...]) -> None:
 
 def whole(name: str, value: Any, least: int = 1) -> None:
     if not (isinstance(value, int) and value >= least):
-        unit = "" if name == "fragments" else " of steps"
+        unit = "" if name in ("fragments", "directions") else " of steps"
         raise ValueError(f"{name} is {value!r}; give a whole number{unit}, at least {least}")
 
 

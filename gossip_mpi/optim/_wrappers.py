@@ -128,9 +128,10 @@ class Accumulate(Rule):
     keeps_ranks_equal = inner_steps_last = runs_when_idle = True
     reads_pull = reads_numbers = False
 
-    def __init__(self, fragments: int, delay: int) -> None:
-        # The mean age of the gradients in a sum.
-        self.lookahead, self.delayed = (fragments - 1) / 2 + delay, bool(delay)
+    def __init__(self, options: Options) -> None:
+        # The mean age of the gradients in a sum. A new direction takes two rounds to be found.
+        self.lookahead = (options.fragments - 1) / 2 + options.delay + 2 * bool(options.directions)
+        self.delayed = bool(options.delay)
 
     def message(self, v: Any, z: Tensor) -> None:
         # A delayed message leaves as the step ends, when this step's gradient has been added.
@@ -151,8 +152,10 @@ class Accumulate(Rule):
 
 
 def mean_rule(options: Options) -> Rule:
-    plain = options.fragments == 1 and not (options.delay or options.compression)
-    return KeepMean() if plain else Accumulate(options.fragments, options.delay)
+    plain = options.fragments == 1 and not (
+        options.delay or options.compression or options.directions
+    )
+    return KeepMean() if plain else Accumulate(options)
 
 
 class AverageGradients(GossipOptimizer):
@@ -169,9 +172,10 @@ class AverageGradients(GossipOptimizer):
 
     Args:
         max_grad_norm: clips the mean gradient.
-        fragments, delay, compression: for slow links and data that differs much by rank. Each step
-            sends the gradients that one fragment has added up, and the wrapped optimizer gets their
-            mean `delay` steps later. With any of these, backward leaves `.grad` this rank's own.
+        directions, fragments, delay, compression: for slow links and data that differs much by
+            rank. Gradients add up, and each step sends so many main directions of each matrix in
+            one fragment. The wrapped optimizer gets their mean `delay` steps later. With any of
+            these, backward leaves `.grad` this rank's own.
 
     Examples:
         >>> adamw = torch.optim.AdamW(model.parameters(), lr=3e-4)
@@ -185,6 +189,7 @@ class AverageGradients(GossipOptimizer):
         optimizer: Optimizer,
         *,
         max_grad_norm: float | None = None,
+        directions: int | None = None,
         fragments: int = 1,
         delay: int = 0,
         compression: str | None = None,
@@ -197,6 +202,7 @@ class AverageGradients(GossipOptimizer):
             )
         all_options = Options(
             max_grad_norm=max_grad_norm,
+            directions=directions,
             fragments=fragments,
             delay=delay,
             compression=compression,

@@ -31,6 +31,11 @@ OPTIMIZERS = {name: partial(ours, name) for name in SYNCHRONOUS} | {
         ours, "DiLoCo-isotropic-streamed", compression="int2", fragments=2, match_rate=True
     ),
     "accumulated": partial(ours, "AverageGradients", fragments=3, delay=2, compression="int4"),
+    "low rank": partial(ours, "AverageGradients", directions=1, delay=1),
+    "low rank in turns": partial(
+        ours, "AverageGradients", directions=1, fragments=2, delay=2, compression="int4"
+    ),
+    "1 bit": partial(ours, "DiLoCo-isotropic-streamed", compression="int1"),
     "rounded twice": partial(ours, "DiLoCo-streamed", compression="int4"),
     "top-k": partial(ours, "DiLoCo-streamed", compression="top-k", fraction=0.5),
 }

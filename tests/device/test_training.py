@@ -82,6 +82,8 @@ def test_local_steps_and_exact_averages(device, name):
         ("AdaptWithCombine", {"compression": "int4"}),
         ("DiLoCo", {"compression": "top-k"}),
         ("DiLoCo-isotropic-streamed", {"compression": "int2"}),
+        ("DiLoCo-isotropic-streamed", {"compression": "int1"}),
+        ("AverageGradients", {"directions": 2, "delay": 1, "compression": "int4"}),
         ("DSGRMS", {"sigma": 0.5, "key": 1}),
         ("AdaptWithCombine", {"match_rate": True, "nonfinite": "skip"}),
     ],

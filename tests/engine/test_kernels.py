@@ -130,7 +130,7 @@ def test_each_place_is_written_tested_and_compared(length, wire, three_threads):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("bits", [Bits(8), Bits(4), Bits(2)])
+@pytest.mark.parametrize("bits", [Bits(8), Bits(4), Bits(2), Bits(1)])
 @pytest.mark.parametrize("length", [1, 63, 64, 65, 500])
 def test_packing_gives_torchs_bytes_and_can_be_repeated(length, bits, dtype, three_threads):
     padded = length + -length % BLOCK
@@ -157,13 +157,15 @@ def test_packing_gives_torchs_bytes_and_can_be_repeated(length, bits, dtype, thr
     packed = blank()
     assert copy(x, packed) == copy(x, packed, compare=True) == (True, False)
     assert torch.equal(packed.data, blank().copy_(x).data)
-    blocks, errors = x.view(-1, BLOCK), (packed.unpacked() - x).view(-1, BLOCK)
+    # With 1 bit a zero gets a sign too.
+    errors = (packed.unpacked() - x) * ((x != 0) | (bits.bits > 1))
+    blocks, errors = x.view(-1, BLOCK), errors.view(-1, BLOCK)
     # Feeding the error back needs it to be smaller than what was sent.
     assert (errors.double().norm(dim=1) <= 0.99 * blocks.double().norm(dim=1)).all()
     if bits.bits > 2:
         assert (errors.abs() <= 0.51 * blocks.abs().amax(1, keepdim=True) / bits.largest).all()
     copy(packed, numbers := torch.zeros_like(x))
-    assert_same(numbers, packed.unpacked().to(dtype))
+    assert_same(numbers[:length], packed.unpacked()[:length].to(dtype))
     assert_same(blank().copy_(numbers).unpacked(), packed.unpacked())
     for value in inf, nan, 1e30:
         x[length - 1] = value

@@ -110,6 +110,39 @@ def test_diloco_feeds_back_what_it_could_not_send(compression):
     np.testing.assert_allclose(found, outer - error[gm.rank()], atol=1e-9, rtol=0)
 
 
+def signs(x):
+    """Rows of whole blocks, as docs/optimizers.md describes the format."""
+    blocks = x.reshape(-1, 64).astype(np.float32)
+    peaks = np.abs(blocks).max(1, keepdims=True)
+    sizes = np.round(np.abs(blocks) / peaks * 256)
+    total, count = sizes.sum(1, keepdims=True), (blocks != 0).sum(1, keepdims=True)
+    scales = np.minimum(np.square(sizes).sum(1, keepdims=True) / total, 1.5 * total / count)
+    scales = torch.from_numpy(scales * peaks / 256).bfloat16().double().numpy()
+    return np.copysign(scales, blocks).reshape(x.shape)
+
+
+@pytest.mark.ranks(3, 2)
+def test_with_signs_a_quarter_of_the_error_is_fed_back():
+    outer, m, error = np.ones(128), 0, 0
+    for step in range(0, 6, 2):
+        change = error - pushes(step) - pushes(step + 1)
+        error, mean = (change - signs(change)) / 4, signs(change).mean(0)
+        mean = signs(mean) if gm.size() > 2 else mean
+        m = 0.6 * m + mean
+        outer = outer - mean - 0.7 * 0.6 * m
+    found = walk(lambda p: ours("DiLoCo", p, inner=sgd, compression="int1", isotropic=True))
+    np.testing.assert_allclose(found, outer - error[gm.rank()], atol=1e-9, rtol=0)
+
+
+def test_signs_do_not_carry_off_a_weight_that_has_no_gradient():
+    x, draw = nn.Parameter(torch.zeros(64)), torch.Generator().manual_seed(gm.rank())
+    opt = gm.optim.DiLoCo(sgd([x]), sync_every=1, isotropic=True, compression="int1")
+    for _ in range(300):
+        x.grad = torch.randn(64, generator=draw) * (torch.arange(64) >= 8)
+        opt.step()
+    assert x[:8].abs().max() < x[8:].std()
+
+
 @pytest.mark.parametrize("delay", [0, 1, 2])
 @pytest.mark.parametrize("compression", [None, "int4"])
 @pytest.mark.parametrize("fragments", [1, 2])
@@ -366,6 +399,8 @@ def test_clipping_the_mean_gradient():
         ("AdaptWithCombine", {"compression": "int2"}, "trains worse"),
         ("AdaptWithCombine", {"correct_drift": "yes"}, "use one of 'auto'"),
         ("DiLoCo", {"compression": "int2", "topology": "ring"}, "needs topology='complete'"),
+        ("DiLoCo", {"compression": "int1"}, "trains worse"),
+        ("AverageGradients", {"directions": 0}, "at least 1"),
         ("DiLoCo", {"outer_lr": 0}, "above 0"),
         ("DiLoCo", {"compression": "top-k", "topology": "ring"}, "needs topology='complete'"),
     ],

@@ -104,6 +104,8 @@ def test_every_optimizer_mixes_on_after_a_death(tmp_path):
     optimizers = {name: ours(name, [x], "mesh", inner=inner) for name, x in xs.items()}
     xs["accumulated"] = x = torch.nn.Parameter(torch.zeros(3, dtype=torch.float64))
     optimizers["accumulated"] = gm.optim.AverageGradients(inner([x]), fragments=3, delay=1)
+    xs["low rank"] = x = torch.nn.Parameter(torch.zeros(4, 4, dtype=torch.float64))
+    optimizers["low rank"] = gm.optim.AverageGradients(inner([x]), directions=1, delay=1)
     for step in range(90):
         for name, opt in optimizers.items():
             # The survivors are left waiting for a message of the step before.
@@ -111,11 +113,11 @@ def test_every_optimizer_mixes_on_after_a_death(tmp_path):
             opt.zero_grad()
             ((xs[name] - me).square().sum() / 2).backward()
             opt.step()
-    ends = {name: np.array(gm.allgather(x[0].item())) for name, x in xs.items()}
+    ends = {name: np.array(gm.allgather(x.view(-1)[0].item())) for name, x in xs.items()}
     # Unmixed, the survivors would head for 1, 2 and 3, and lie as far apart as their mean is high.
     apart = {name: end for name, end in ends.items() if not np.ptp(end) < 0.55 * end.mean()}
     assert not apart, apart
-    assert np.ptp(ends["accumulated"]) == 0
+    assert np.ptp(ends["accumulated"]) == np.ptp(ends["low rank"]) == 0
     assert np.ptp(ends.pop("FromRule")) < 0.01  # Its steps shrink long before the optimum.
     assert all(abs(end.mean() - 2) < 0.4 for end in ends.values()), ends
     print("all is well")
