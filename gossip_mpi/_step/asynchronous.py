@@ -11,6 +11,7 @@ from gossip_mpi._engine.trace import span
 from gossip_mpi._job import runtime
 from gossip_mpi._ops import survival
 from gossip_mpi._ops.windows.push_sum import PushSum, work_until_all
+from gossip_mpi._step.free_drift import FreeDrift
 from gossip_mpi._step.method import Change
 from gossip_mpi._step.plan import Plan
 from gossip_mpi._step.way import Outcome, Way
@@ -23,6 +24,7 @@ class Asynchronous(Way):
         super().__init__(wiring, follow_parameters)
         self._average: PushSum | None = None
         self._plan: Plan | None = None
+        self._drift: FreeDrift | None = None
 
     def start(self) -> None:
         self.begin()
@@ -37,6 +39,15 @@ class Asynchronous(Way):
             self._average.free()
         self._plan, params = plan, plan.layout.params
         self._average = PushSum(flattened(params), wiring.state.agent.topology) if params else None
+        self._drift = FreeDrift(wiring) if params and wiring.method.correct_drift else None
+
+    def offer(self, *, idle: bool) -> None:
+        if self._drift and self._wiring.team.size > 1:
+            self._drift.offer(idle=idle)
+
+    def renew_correction(self) -> None:
+        if self._drift:
+            self._drift.renew()
 
     def mix(self, *, idle: bool) -> Callable[[], Outcome]:
         self._push(PushSum.step)
@@ -49,6 +60,8 @@ class Asynchronous(Way):
         # A `PushSum` goes on past a failure by itself, and ranks could not meet to build another.
         if change is not Change.MEMBERS:
             self._plan = None
+        elif self._drift:
+            self._drift.restart()
 
     def settle(self) -> None:
         """Keeps mixing until all ranks have come here, and then takes in the last shares."""

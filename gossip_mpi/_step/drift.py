@@ -9,9 +9,12 @@ over the ranks. This is the control variate of SCAFFOLD, applied before the opti
 """
 
 import math
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
+from gossip_mpi._engine.layout import Bucket
 from gossip_mpi._engine.packing import Bits, Packed
 from gossip_mpi._engine.schedule import Schedule
 from gossip_mpi._step import spans
@@ -27,6 +30,14 @@ _SHORTEST = 16
 # The correction must leave little of a difference that may be far larger than the mean gradient.
 BITS = Bits(4)
 _USUAL, _CORRECTION = "usual gradient", "correction"
+
+
+class Offer(NamedTuple):
+    """A rank's running means, times its data weight and packed."""
+
+    where: list[spans.Span]
+    data: Tensor
+    weight: float
 
 
 def is_on(state: State, method: Method) -> bool:
@@ -65,28 +76,43 @@ def correct(state: State, method: Method, *, remember: bool) -> None:
 def renew(wiring: Wiring) -> None:
     """Every rank calls this between two steps."""
     state, team, schedule = wiring.state, wiring.team, wiring.method.schedule
-    agent, usual, corrections = state.agent, state.tables[_USUAL], state.tables[_CORRECTION]
-    arrived = state.take_due(_CORRECTION)
-    if not is_on(state, wiring.method):
+    arrived, on = state.take_due(_CORRECTION), is_on(state, wiring.method)
+    for pooled in arrived * on:
+        adopt(state, Offer(*pooled.details), pooled.mean())
+    number, offset = divmod(state.agent.step, gap(schedule))
+    if on and not offset:
+        fragment = wiring.plan().layout.fragments[number % schedule.fragments]
+        if sent := offer(state, fragment, team.weight):
+            # It takes as long as a message of the rule, and shares the link with those.
+            due = state.agent.step + max(2, 2 * schedule.delay)
+            mean = team.pool(Packed(sent.data, BITS), "correct_drift")
+            state.pooled.append(Pooled(_CORRECTION, due, mean, list(sent)))
+    if not (on and offset and state.tables[_USUAL]):
+        keep_tables(state, on)
+
+
+def keep_tables(state: State, on: bool) -> None:
+    """Makes the running means and the corrections that are missing, or else frees all."""
+    usual, corrections = state.tables[_USUAL], state.tables[_CORRECTION]
+    if not on:
         usual.clear(), corrections.clear(), state.measured.pop("gradients", None)  # type: ignore[func-returns-value]
         return
-    for pooled in arrived:
-        where, sent, weight = pooled.details
-        both = Packed(sent, BITS), Packed(pooled.mean(), BITS)
-        for correction, own, mean in spans.unpack(agent, where, corrections, *both):
-            correction.copy_(own / weight - mean)
-    number, offset = divmod(agent.step, gap(schedule))
-    if offset and usual:
-        return
-    had_any = bool(usual)
-    for param in agent.trained():
+    for param in state.agent.trained():
         if param.is_floating_point() and param not in usual:
             usual[param], corrections[param] = torch.zeros_like(param), torch.zeros_like(param)
-    fragment = wiring.plan().layout.fragments[number % schedule.fragments]
-    if had_any and (where := spans.of(agent, fragment, usual)):
-        weight = team.weight
-        sent = spans.pack(agent, where, BITS, lambda p, rows: spans.part(usual[p], rows) * weight)
-        # It takes as long as a message of the rule, and shares the link with those.
-        due = agent.step + max(2, 2 * schedule.delay)
-        details = [where, sent.data, weight]
-        state.pooled.append(Pooled(_CORRECTION, due, team.pool(sent, "correct_drift"), details))
+
+
+def offer(state: State, buckets: list[Bucket], weight: float) -> Offer | None:
+    """This rank's running means for these buckets, if it has any."""
+    agent, usual = state.agent, state.tables[_USUAL]
+    if not (where := spans.of(agent, buckets, usual)):
+        return None
+    sent = spans.pack(agent, where, BITS, lambda p, rows: spans.part(usual[p], rows) * weight)
+    return Offer(where, sent.data, weight)
+
+
+def adopt(state: State, sent: Offer, mean: Tensor) -> None:
+    """Renews the corrections from the mean of all ranks' offers."""
+    both, corrections = (Packed(sent.data, BITS), Packed(mean, BITS)), state.tables[_CORRECTION]
+    for correction, own, common in spans.unpack(state.agent, sent.where, corrections, *both):
+        correction.copy_(own / sent.weight - common)

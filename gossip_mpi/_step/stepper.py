@@ -157,7 +157,7 @@ class Stepper:
             drift.decide(self.state)
         references.renew(self.wiring)
         self.way.end(outcome)
-        drift.renew(self.wiring)
+        self.way.renew_correction()
         self._writes.note(method)
 
     @property
@@ -218,12 +218,11 @@ class Stepper:
 
     def _local_step(self, closure: Closure, *, idle: bool, grad_mode: bool) -> Any:
         state, method, edits = self.state, self.method, 0
-        surveys = self.agent.size > 1 and method.surveys and survey.is_due(self.agent.step)
 
         def edit() -> None:
             nonlocal edits
             if not edits:
-                self._compare_with_others(surveys=surveys, idle=False)
+                self._compare_with_others(idle=False)
             if drift.is_on(state, method):
                 drift.correct(state, method, remember=not edits)
             edits += 1
@@ -233,17 +232,16 @@ class Stepper:
             loss = self.local.before_rule(method, closure, edit, idle=idle, grad_mode=grad_mode)
         if not edits:
             # Beside a wrapped optimizer, it has had no gradient to step on.
-            self._compare_with_others(surveys=surveys, idle=idle or not method.reads_gradients)
+            self._compare_with_others(idle=idle or not method.reads_gradients)
         return loss
 
-    def _compare_with_others(self, *, surveys: bool, idle: bool) -> None:
+    def _compare_with_others(self, *, idle: bool) -> None:
         """Runs once in a step, while the gradients are still this rank's own."""
         # Ranks that run freely never meet, and those that mix in backward compare there.
         with self.wiring.guarded():
             if not (self.method.asynchronous or self.method.mixes_in_backward):
                 self.agreement.compare_gradients()
-            if surveys:
-                survey.offer(self.state, self.team, idle=idle)
+            self.way.offer(idle=idle)
 
     def _new_way(self) -> Way:
         # Through a proxy, so that dropping the optimizer frees it at once.

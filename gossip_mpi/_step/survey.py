@@ -21,6 +21,8 @@ SAMPLES = 128
 _LONGEST_GAP, _LONGEST_LAG = 64, 32
 # The skew is the mean of up to so many surveys, since one is mostly noise in a small model.
 _SKEWS = 4
+# The share, the distance, and the skew if there was a survey before.
+Findings = tuple[float, float, float | None]
 
 
 def is_due(step: int) -> bool:
@@ -30,14 +32,18 @@ def is_due(step: int) -> bool:
 
 def offer(state: State, team: Team, *, idle: bool) -> None:
     """Every rank calls this in a step that `is_due`, with its own gradients in place."""
-    step, (x, g) = state.agent.step, _sample(state.agent, idle)
-    before = torch.tensor(
-        state.measured.get("sample", [0.0] * SAMPLES), dtype=g.dtype, device="cpu"
-    )
-    state.measured["sample"] = g.tolist()
-    rows = torch.stack([g, g.square(), g * before, before, before.square(), x, x.square()])
+    step = state.agent.step
     due = next(later for later in range(step + 1, step + _LONGEST_LAG + 1) if _is_used(later))
-    state.pooled.append(Pooled("survey", due, team.pool(rows * team.weight, "step()")))
+    mean = team.pool(rows(state, idle=idle) * team.weight, "step()")
+    state.pooled.append(Pooled("survey", due, mean))
+
+
+def rows(state: State, *, idle: bool) -> Tensor:
+    """What this rank adds to a survey."""
+    x, g = _sample(state.agent, idle)
+    before = g.new_tensor(state.measured.get("sample", [0.0] * SAMPLES))
+    state.measured["sample"] = g.tolist()
+    return torch.stack([g, g.square(), g * before, before, before.square(), x, x.square()])
 
 
 def take(state: State, team: Team) -> bool:
@@ -47,14 +53,18 @@ def take(state: State, team: Team) -> bool:
         _add_share(state, measured.pop("next share"))
     for survey in surveys:
         # The ranks of a replica see different shards, and must act alike.
-        share, distance, skew = team.first(_findings(*survey.mean()), "step()")
-        _add_share(state, share)
-        measured["distance"] = distance
-        if skew is not None:
-            measured["skews"] = [*measured.get("skews", []), skew][-_SKEWS:]
-        if len(measured.get("skews", ())) >= _SKEWS - 1:
-            measured["skew"] = statistics.fmean(measured["skews"])
+        note(state, team.first(findings(survey.mean()), "step()"))
     return bool(surveys)
+
+
+def note(state: State, found: Findings) -> None:
+    measured, (share, distance, skew) = state.measured, found
+    _add_share(state, share)
+    measured["distance"] = distance
+    if skew is not None:
+        measured["skews"] = [*measured.get("skews", []), skew][-_SKEWS:]
+    if len(measured.get("skews", ())) >= _SKEWS - 1:
+        measured["skew"] = statistics.fmean(measured["skews"])
 
 
 def typical_weight(agent: Agent) -> float:
@@ -72,10 +82,9 @@ def _add_share(state: State, share: float) -> None:
         state.measured["share"] = (state.measured.get("share", share) + share) / 2
 
 
-def _findings(
-    g: Tensor, g2: Tensor, product: Tensor, before: Tensor, before2: Tensor, x: Tensor, x2: Tensor
-) -> tuple[float, float, float | None]:
-    """From the ranks' means of what `offer` has pooled."""
+def findings(means: Tensor) -> Findings:
+    """From the ranks' means of their `rows`."""
+    g, g2, product, before, before2, x, x2 = means
     share = (g.square() / g2)[g2 > 0].mean().nan_to_num()
     # A few weights near 1, as a norm's, must not stand for all. 1.15 suits normal weights.
     size = x.abs().quantile(0.75) / 1.15

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from gossip_mpi._engine.exchange import Exchange
 from gossip_mpi._engine.layout import Bucket
+from gossip_mpi._step import drift, survey
 from gossip_mpi._step.arithmetic import Arithmetic
 from gossip_mpi._step.method import Change
 from gossip_mpi._step.plan import Plan
@@ -47,6 +48,16 @@ class Way(ABC):
 
     def begin(self) -> None:  # noqa: B027
         pass
+
+    def offer(self, *, idle: bool) -> None:
+        """Runs once in a step, while the gradients are still this rank's own."""
+        wiring, agent = self._wiring, self._wiring.state.agent
+        if agent.size > 1 and wiring.method.surveys and survey.is_due(agent.step):
+            survey.offer(wiring.state, wiring.team, idle=idle)
+
+    def renew_correction(self) -> None:
+        """Runs between two steps, after `end`."""
+        drift.renew(self._wiring)
 
     @abstractmethod
     def mix(self, *, idle: bool) -> Callable[[], Outcome]:

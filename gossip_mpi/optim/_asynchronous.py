@@ -14,7 +14,7 @@ from gossip_mpi._step.asynchronous import Asynchronous
 from gossip_mpi._step.local import Closure
 from gossip_mpi._step.team import Ranks, simulated
 from gossip_mpi.optim._optimizer import GossipOptimizer
-from gossip_mpi.optim._options import Nonfinite, Options
+from gossip_mpi.optim._options import CorrectDrift, Nonfinite, Options
 from gossip_mpi.optim._wrappers import Combine
 from gossip_mpi.rule import Agent
 from gossip_mpi.topology import Topology
@@ -55,6 +55,7 @@ class AsyncPushSum(GossipOptimizer):
         topology: Topology | str,
         broadcast_parameters: bool = True,
         mix_every: int = 1,
+        correct_drift: CorrectDrift = "auto",
         max_grad_norm: float | None = None,
         nonfinite: Nonfinite = "raise",
     ) -> None:
@@ -65,6 +66,7 @@ class AsyncPushSum(GossipOptimizer):
         all_options = Options(
             broadcast_parameters=broadcast_parameters,
             mix_every=mix_every,
+            correct_drift=correct_drift,
             max_grad_norm=max_grad_norm,
             nonfinite=nonfinite,
         )

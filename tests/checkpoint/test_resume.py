@@ -19,7 +19,7 @@ pytestmark = pytest.mark.mpi
 
 # The key follows the run's seed, so a resumed run has the right one only if it was saved.
 OPTIMIZERS = {name: partial(ours, name) for name in SYNCHRONOUS} | {
-    "AsyncPushSum": partial(ours, "AsyncPushSum", mix_every=99),
+    "AsyncPushSum": partial(ours, "AsyncPushSum", mix_every=99, correct_drift=False),
     "auto": partial(ours, "DecentLaM-stabilized", variant="auto", mixing_rate=None, momentum=0.9),
     "DSGRMS": lambda p: ours("DSGRMS", p, sigma=1, key=torch.initial_seed()),
     "EDSGRMS": lambda p: ours("EDSGRMS", p, sigma=1, key=torch.initial_seed()),

@@ -1,6 +1,7 @@
 """`correct_drift`, for ranks whose data differs."""
 
 import copy
+import time
 
 import numpy as np
 import pytest
@@ -46,15 +47,19 @@ def test_it_follows_the_dense_recursion():
     np.testing.assert_allclose(moved, x[gm.rank()], atol=1e-5, rtol=0)
 
 
-def learn(opt, x, steps, skewed=True):
+def step_to(opt, x, step, rate, skewed=True):
     """Rank 0 pulls hard toward 1, and the others weakly toward 0. The optimum is 10/12."""
     pull, target = ((10, 1) if gm.rank() == 0 else (1, 0)) if skewed else (4, 10 / 12)
+    opt.param_groups[0]["lr"] = rate
+    x.grad = pull * (x.detach() - target) + 0.3 * torch.from_numpy(noise(step, gm.rank())).view(
+        8, 8
+    )
+    opt.step()
+
+
+def learn(opt, x, steps, skewed=True):
     for step in steps:
-        opt.param_groups[0]["lr"] = 0.03 * (1 - step / 160)
-        x.grad = pull * (x.detach() - target) + torch.from_numpy(0.3 * noise(step, gm.rank())).view(
-            8, 8
-        )
-        opt.step()
+        step_to(opt, x, step, 0.03 * (1 - step / 160), skewed)
     return gm.allreduce(x.mean().item(), op="mean")
 
 
@@ -81,6 +86,39 @@ def test_by_default_adam_finds_the_optimum_of_all_ranks_data_and_resumes_exactly
     assert torch.equal(resumed, x) and opt.metrics()["corrects_drift"]
     assert learn(opt, x, range(100, 160)) == pytest.approx(10 / 12, abs=0.08)
     assert learn(*build(name, **WAYS[name], correct_drift=False), range(60)) < 0.5
+
+
+def run_freely(pauses, *, skewed=True, **options):
+    """All ranks go through the schedule in about the same time, each at its own pace."""
+    (opt, x), pause = build("AsyncPushSum", topology="ring", **options), pauses[gm.rank()]
+    steps, was_on = round(2 / pause), False
+    with opt.join():
+        for step in range(steps):
+            step_to(opt, x, step, 0.02 * (1 - step / steps), skewed)
+            was_on |= bool(opt.metrics()["corrects_drift"])
+            time.sleep(pause)
+    return gm.allreduce(x.mean().item(), op="mean"), gm.allreduce(was_on, op="max")
+
+
+@pytest.mark.parametrize("pauses", [(0.005,) * 3, (0.015, 0.005, 0.005)])
+def test_ranks_that_run_freely_find_that_optimum_too(pauses):
+    assert run_freely(pauses) == (pytest.approx(10 / 12, abs=0.1), True)
+
+
+def test_ranks_that_run_freely_are_corrected_only_if_that_is_needed_and_wanted():
+    assert run_freely([0.01] * 3, skewed=False) == (pytest.approx(10 / 12, abs=0.1), False)
+    assert run_freely([0.01] * 3, correct_drift=False)[0] < 0.6
+
+
+def test_a_free_rank_waits_for_no_mean_and_gives_up_a_stale_correction():
+    opt, x = build("AsyncPushSum", topology="ring", correct_drift=True)
+    for step in range(40):
+        step_to(opt, x, step, 0.0), gm.barrier()
+    assert opt.state_dict()["gossip"]["tables"]["correction"][0].abs().mean() > 1
+    for step in range(200 * (gm.rank() == 0)):
+        step_to(opt, x, step, 0.0)
+    assert ("correction" in opt.state_dict()["gossip"]["tables"]) == (gm.rank() > 0)
+    gm.barrier()
 
 
 def test_it_stays_off_on_shuffled_data():
