@@ -12,6 +12,7 @@ import re
 import sys
 from pathlib import Path
 
+import links
 import psutil
 import testbed
 import torch
@@ -62,8 +63,7 @@ class Benchmark:
             self.save(kind="loss", **run, **training.evaluate(), **choice_of(training))
 
     def steps(self, calls):
-        links = self.arguments.links
-        jobs = [(link, call.partition("@")[0]) for link in links for call in calls]
+        jobs = [(link, call.partition("@")[0]) for link in self.arguments.links for call in calls]
         jobs = [
             (ln, call) for ln, call in jobs if not self.results.find("step", link=ln, call=call)
         ]
@@ -80,11 +80,13 @@ class Benchmark:
 
     def time(self, call, mbit):
         """Times whole periods of the call's exchanges, once its link is as busy as it will get."""
+        # Auto must begin on the slow link, or its first steps would be all-reduces. The peers'
+        # first steps are that anyway, and are not timed.
+        measures = call.startswith(("auto(", "gm.optim.Auto("))
+        testbed.shape(mbit if measures else FAST_MBIT, strict=measures)
         with self.paused(call) as training:
-            measures = isinstance(training.optimizer, gm.optim.Auto)
-            training.advance(FIRST_STEPS)
-            testbed.shape(mbit, strict=True)
-            training.advance(AUTO_STEPS * measures)
+            training.advance(AUTO_STEPS if measures else FIRST_STEPS)
+            testbed.shape(None if measures else mbit, strict=True)
             choice = choice_of(training)
             period, lead = rhythm(choice.get("choice", call))
             seconds, nbytes = clock(training, lead, period * math.ceil(LEAST_TIMED_STEPS / period))
@@ -152,6 +154,7 @@ def main():
     results = gm.broadcast_object(Measurements(arguments.out / name))
     benchmark = Benchmark(arguments, recipe, results)
     if arguments.links:
+        links.resend_late()
         benchmark.steps(arguments.calls or ["auto()"])
     else:
         for call in arguments.calls or USUAL:

@@ -10,6 +10,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from gossip_mpi._engine.codecs import BITS
 from gossip_mpi._engine.packing import BLOCK
 from gossip_mpi._ops.ring import Hop
@@ -143,9 +145,10 @@ def choose(job: Measurements) -> Choice:
     if job.exact and job.skew > _STRONG_SKEW and (accumulating := _accumulating(job, to_all)):
         return accumulating
     mean = _outer_steps(job, ["int8", "int4", "int2"], to_all, hops=2)
-    # Signs are coarse, and worth it only where they shorten a long period.
+    # Signs are coarse, and worth it only where they shorten a long period. That is also worth
+    # leaving the link no time to spare.
     if mean.options.get("isotropic") and mean.period > _isotropic.LONG:
-        mean = _outer_steps(job, ["int2", "int1"], to_all, hops=2)
+        mean = _outer_steps(job, ["int2", "int1"], to_all, hops=2, busy=1.0)
     if not (widest > 1 and job.even and set(sites) == {widest} and ends[0] == widest - 1):
         return mean
     # Or a site takes its mean, which is not compressed, and gossips as one.
@@ -192,7 +195,12 @@ def _delay(steps: float) -> int:
 
 
 def _outer_steps(
-    job: Measurements, compressions: list[str], route: _Route, hops: int, local: float = 0.0
+    job: Measurements,
+    compressions: list[str],
+    route: _Route,
+    hops: int,
+    local: float = 0.0,
+    busy: float = _BUSY,
 ) -> Choice:
     """The freshest exchange that stays hidden, and then the most bits that it has room for.
 
@@ -213,7 +221,7 @@ def _outer_steps(
     for compression, nbytes in _sizes(job, compressions).items():
         for fragments in range(1, most + 1):
             travel = route.steps((nbytes + correction) / fragments)
-            period = fragments * math.ceil(max(travel / _BUSY, least / fragments))
+            period = fragments * math.ceil(max(travel / busy, least / fragments))
             delay = min(_delay(travel + local / fragments + latency), period)
             # A step of delay costs about as much final loss as two steps of the period.
             plans.append((period + 2 * delay, -nbytes, -fragments, period, delay, compression))
@@ -237,7 +245,9 @@ def still_suits(current: Choice, best: Choice, job: Measurements) -> bool:
         return choose(job._replace(hops=hops))
 
     # A link that is too slow stalls every step, while one with room to spare costs little.
-    lowest, highest = (on_links(factor).bits_a_step(job) for factor in (1 / _SPARE, 1.15))
+    factors = np.geomspace(1 / _SPARE, 1.15, 16)
+    # A slower link may get a shorter period with a longer delay, so the two ends are not enough.
+    lowest, *_, highest = sorted(on_links(float(factor)).bits_a_step(job) for factor in factors)
     same = current.method == best.method and current.site == best.site
     return (same or EXACT in (current, best)) and lowest <= current.bits_a_step(job) <= highest
 

@@ -59,8 +59,8 @@ def job(*times, round_trip=1e-4, **facts):
             job(1, 1, skew=0.7, round_trip=0.1),
             "AverageGradients(optimizer, fragments=3, delay=3, compression='int8')",
         ),
-        (job(*[200] * 8, skew=0.7, matrix=125_000), outer(18, 6, 3, 1)),
-        (job(*[400] * 8), outer(38, 19, 2, 1)),
+        (job(*[200] * 8, skew=0.7, matrix=125_000), outer(16, 8, 2, 1)),
+        (job(*[400] * 8), outer(33, 11, 3, 1)),
         (
             job(*[25] * 8, skew=0.7, sides=20_000, vectors=5000),
             "AverageGradients(optimizer, directions=7, delay=1, compression='int4')",
