@@ -12,7 +12,6 @@ import re
 import sys
 from pathlib import Path
 
-import links
 import psutil
 import testbed
 import torch
@@ -154,7 +153,6 @@ def main():
     results = gm.broadcast_object(Measurements(arguments.out / name))
     benchmark = Benchmark(arguments, recipe, results)
     if arguments.links:
-        links.resend_late()
         benchmark.steps(arguments.calls or ["auto()"])
     else:
         for call in arguments.calls or USUAL:

@@ -26,8 +26,6 @@ _OPEN_MPI = {
     "OMPI_MCA_pml": "ob1",
     "OMPI_MCA_btl": "tcp,self",
 }
-# Linux's usual congestion control, so that figures do not depend on this machine's.
-_ROUTE = "10.77.0.0/24 dev eth0 congctl cubic"
 _networks = itertools.count()
 
 
@@ -86,16 +84,6 @@ def limit(mbit, host=None, strict=False):
     _run(f"{tc} qdisc replace dev eth0 root {queue}")
 
 
-def resend_late():
-    """Has TCP on this rank's host wait long before it sends a packet again.
-
-    A small model needs so slow a link that one packet outlasts TCP's timers. It would then repeat
-    packets that are only queued, which it does not where a large model takes as long.
-    """
-    _run(f"ip route replace {_ROUTE} rto_min 10s")
-    Path("/proc/sys/net/ipv4/tcp_early_retrans").write_text("0")
-
-
 def _run(command):
     subprocess.run(command.split(), check=True)
 
@@ -117,7 +105,8 @@ def _hosts(count, mbit, latency_ms=0):
             _run(f"ip -n {host} address add {address(rank)}/24 dev eth0")
             _run(f"ip -n {host} link set eth0 up")
             _run(f"ip -n {host} link set lo up")
-            _run(f"ip -n {host} route replace {_ROUTE}")
+            # Linux's usual congestion control, so that figures do not depend on this machine's.
+            _run(f"ip -n {host} route replace 10.77.0.0/24 dev eth0 congctl cubic")
             limit(mbit, host)
         yield hosts
 

@@ -57,6 +57,10 @@ class Poller:
                 meanwhile()
             now = time.monotonic()
             waited = now - began
+            if waited < _LONGEST_PROBE_GAP:
+                # While messages keep coming, the link is only slow. Probes would add to its load.
+                quiet_from = place.progress.last_done_at - began
+                probe_at = max(probe_at, quiet_from + _FIRST_PROBE_SECONDS)
             if waited > min(probe_at, warn_at, deadline):
                 with place.progress.lock:
                     transfers = place.blocking(items)

@@ -70,7 +70,9 @@ class StepWatch:
     def load(self) -> Load | None:
         """Every rank calls this after each step. Now and then it returns the same news on all."""
         team, schedule = self._ranks, self._stepper.method.schedule
-        window, lag = (_WINDOW, _LAG) if schedule.delay else (_WINDOW // 2, _LAG // 2)
+        # A mean takes several hops, and on a busy link each queues behind a message.
+        lag = max(_LAG, 3 * schedule.delay) if schedule.delay else _LAG // 2
+        window = max(_WINDOW, 2 * lag) if schedule.delay else _WINDOW // 2
         # Whole rounds, or one window could hold no message at all.
         if len(self.steps) == window + -window % schedule.mix_every:
             self._earlier = []

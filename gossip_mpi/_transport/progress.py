@@ -48,6 +48,7 @@ class Progress:
         self.tasks: dict[Hashable, deque[Task]] = {}
         self.bytes_sent = 0
         self.messages_sent = 0
+        self.last_done_at = 0.0
         self.meters: list[Meter] = []
         self.survives = False
         # The peer, while a call that starts a send has not returned.
@@ -248,6 +249,7 @@ class Progress:
     def _end(self, transfer: Transfer, now: float) -> None:
         if not any(transfer.requests):
             transfer.done_at, transfer.done, transfer.memory = time.monotonic(), True, None
+            self.last_done_at = transfer.done_at
             self._needing_polls -= transfer.needs_polls
             for meter in self.meters:
                 meter.finished(transfer, transfer.done_at)

@@ -24,6 +24,8 @@ from gossip_mpi.topology import Topology, hierarchical
 _BUSY, BUSY_IF_EXACT = 0.95, 0.3
 # What a round costs for each peer beyond its numbers, in headers and acknowledgements over TCP.
 _HEADER_BYTES = 640
+# Fragments of whole matrices differ in length, and all are sent as long as the longest.
+_PADDING = 1.05
 # The share of the steps' time that the isotropic step's matrix products may take, and the longest
 # period that is chosen for their sake. A longer one would cost final loss.
 _OUTER_WORK, _LONGEST_FOR_WORK = 0.08, 12
@@ -145,10 +147,9 @@ def choose(job: Measurements) -> Choice:
     if job.exact and job.skew > _STRONG_SKEW and (accumulating := _accumulating(job, to_all)):
         return accumulating
     mean = _outer_steps(job, ["int8", "int4", "int2"], to_all, hops=2)
-    # Signs are coarse, and worth it only where they shorten a long period. That is also worth
-    # leaving the link no time to spare.
+    # Signs are coarse, and worth it only where they shorten a long period.
     if mean.options.get("isotropic") and mean.period > _isotropic.LONG:
-        mean = _outer_steps(job, ["int2", "int1"], to_all, hops=2, busy=1.0)
+        mean = _outer_steps(job, ["int2", "int1"], to_all, hops=2)
     if not (widest > 1 and job.even and set(sites) == {widest} and ends[0] == widest - 1):
         return mean
     # Or a site takes its mean, which is not compressed, and gossips as one.
@@ -200,7 +201,6 @@ def _outer_steps(
     route: _Route,
     hops: int,
     local: float = 0.0,
-    busy: float = _BUSY,
 ) -> Choice:
     """The freshest exchange that stays hidden, and then the most bits that it has room for.
 
@@ -215,13 +215,14 @@ def _outer_steps(
     work = pushes * min(job.outer_seconds / step / _OUTER_WORK, _LONGEST_FOR_WORK)
     least = max(1 + job.scale_free, local / _BUSY, latency, work)
     correction = job.corrects * drift.BITS.nbytes(job.numbers + BLOCK) / 2
-    # The isotropic step needs fragments that hold whole matrices.
-    most = min(_MOST_FRAGMENTS, max(2, job.numbers // job.matrix))
+    padding = _PADDING if pushes else 1
     plans = []
     for compression, nbytes in _sizes(job, compressions).items():
-        for fragments in range(1, most + 1):
-            travel = route.steps((nbytes + correction) / fragments)
-            period = fragments * math.ceil(max(travel / busy, least / fragments))
+        # The isotropic step needs whole matrices, but a long period gains more from less delay.
+        most = (1.5 if compression == "int1" else 1) * job.numbers // job.matrix
+        for fragments in range(1, min(_MOST_FRAGMENTS, max(2, int(most))) + 1):
+            travel = route.steps((padding * nbytes + correction) / fragments)
+            period = fragments * math.ceil(max(travel / _BUSY, least / fragments))
             delay = min(_delay(travel + local / fragments + latency), period)
             # A step of delay costs about as much final loss as two steps of the period.
             plans.append((period + 2 * delay, -nbytes, -fragments, period, delay, compression))

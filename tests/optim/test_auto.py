@@ -45,9 +45,9 @@ def job(*times, round_trip=1e-4, **facts):
         (job(1, 1), outer(2, 2, 1)),
         (job(*[6] * 8), outer(2, 2, 1, 4)),
         (job(*[25] * 8), outer(4, 4, 1, 2)),
-        (job(*[100] * 8, matrix=125_000), outer(14, 7, 2, 2)),
+        (job(*[100] * 8, matrix=125_000), outer(16, 8, 2, 2)),
         (job(*[25] * 8, corrects=True), outer(7, 7, 1, 2)),
-        (job(*[25] * 8, round_trip=0.1), outer(5, 5, 3, 2)),
+        (job(*[25] * 8, round_trip=0.1), outer(6, 6, 3, 2)),
         # The outer step's own work sets the period, which then has room for more bits.
         (job(*[25] * 8, outer_seconds=0.06), outer(8, 8, 1, 4)),
         (job(*[25] * 8, outer_seconds=1), outer(12, 12, 1, 4)),
@@ -59,8 +59,8 @@ def job(*times, round_trip=1e-4, **facts):
             job(1, 1, skew=0.7, round_trip=0.1),
             "AverageGradients(optimizer, fragments=3, delay=3, compression='int8')",
         ),
-        (job(*[200] * 8, skew=0.7, matrix=125_000), outer(16, 8, 2, 1)),
-        (job(*[400] * 8), outer(33, 11, 3, 1)),
+        (job(*[200] * 8, skew=0.7, matrix=125_000), outer(18, 9, 2, 1)),
+        (job(*[400] * 8), outer(36, 12, 3, 1)),
         (
             job(*[25] * 8, skew=0.7, sides=20_000, vectors=5000),
             "AverageGradients(optimizer, directions=7, delay=1, compression='int4')",
