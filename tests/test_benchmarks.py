@@ -84,6 +84,27 @@ def test_auto_follows_a_link_that_really_falls(tmp_path):
     assert all("DiLoCo" in rows[slow]["choice"] for slow in (1, 3, 4))
 
 
+def test_a_very_slow_link_is_measured_right_despite_its_limiters_burst(tmp_path):
+    require("ip", "tc")
+    source = """
+import sys
+sys.path.insert(0, "benchmarks")
+import testbed
+import gossip_mpi as gm
+from gossip_mpi._ops import ring
+
+if not testbed.launched():
+    sys.exit(testbed.launch(sys.argv, 3, 1000))
+gm.init()
+testbed.shape(0.3, strict=True)
+rates = [hop.bandwidth * 8e-6 for hop in ring.measuring_the_links()]
+assert all(0.23 < rate < 0.4 for rate in rates), rates
+"""
+    (tmp_path / "probe.py").write_text(source)
+    job = run([sys.executable, tmp_path / "probe.py"], timeout=120)
+    assert job.returncode == 0, job.stdout
+
+
 def final_loss(folder, *arguments, status=0):
     command = [sys.executable, "benchmarks/final_loss.py", *map(str, arguments), "--out", folder]
     job = run(command, timeout=170, **WHOLE_TORCH)

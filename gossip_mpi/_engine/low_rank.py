@@ -159,8 +159,9 @@ class _Round(Round):
     def arrivals(self) -> Iterator[tuple[Bucket, Inputs]]:
         means = []
         for packed, (_, sources) in self._inner.arrivals():
-            terms = [t if torch.is_tensor(t) else t.unpacked() for _, t in sources]
-            means.append(sum(term.to(packed.dtype) for term in terms) / len(terms))
+            terms = (t if torch.is_tensor(t) else t.unpacked() for _, t in sources)
+            first, *others = (term.to(packed.dtype) for term in terms)
+            means.append(sum(others, first) / len(sources))
         self.notes, self.used = self._inner.notes, self._inner.used
         self._factors.kept[self._fragment] = Directions(self._next_bases(self._bases, means), [])
         for bucket, slot in zip(self._buckets, self._factors.layout.buckets, strict=True):

@@ -90,12 +90,15 @@ def _signs_of(blocks: Tensor, peaks: Tensor, *, with_zero: bool) -> tuple[Tensor
     before. It is capped so that the error is smaller than the block, but for zeros that get a sign.
     """
     sizes = (blocks.abs() / peaks).mul_(PARTS).round_()
-    # Zeros never count, since most are padding.
-    kept = sizes * (4 * BLOCK) > 3 * sizes.sum(1, keepdim=True) if with_zero else blocks != 0
-    count, total = (e.sum(1, keepdim=True).clamp_(min=1) for e in (kept.float(), kept * sizes))
+    if with_zero:
+        kept = (sizes * (4 * BLOCK) > 3 * sizes.sum(1, keepdim=True)).float()
+        signs = blocks.sign() * kept
+    else:
+        # Zeros do not count, since most are padding.
+        kept, signs = (blocks != 0).float(), 1 - 2 * blocks.signbit().float()
+    count, total = (each.sum(1, keepdim=True).clamp_(min=1) for each in (kept, kept * sizes))
     scales = torch.minimum(sizes.square().sum(1, keepdim=True) / total, total * 1.5 / count)
-    signs = 1 - 2 * blocks.signbit().to(torch.int8)
-    return (scales * (peaks / PARTS)).bfloat16(), signs * kept if with_zero else signs
+    return (scales * (peaks / PARTS)).bfloat16(), signs.to(torch.int8)
 
 
 def to_bits(mask: Tensor) -> Tensor:

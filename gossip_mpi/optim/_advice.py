@@ -186,8 +186,8 @@ def _accumulating(job: Measurements, route: _Route) -> Choice | None:
 
 def _sizes(job: Measurements, compressions: list[str]) -> dict[str | None, int]:
     """The bytes of the model as it is, and in each of these forms."""
-    packed = {name: BITS[name].nbytes(job.numbers + BLOCK) for name in compressions}
-    return {None: job.nbytes, **packed}
+    padded = job.numbers + BLOCK
+    return {n: BITS[n].nbytes(padded) if n else job.nbytes for n in (None, *compressions)}
 
 
 def _delay(steps: float) -> int:
@@ -196,11 +196,7 @@ def _delay(steps: float) -> int:
 
 
 def _outer_steps(
-    job: Measurements,
-    compressions: list[str],
-    route: _Route,
-    hops: int,
-    local: float = 0.0,
+    job: Measurements, compressions: list[str], route: _Route, hops: int, local: float = 0.0
 ) -> Choice:
     """The freshest exchange that stays hidden, and then the most bits that it has room for.
 
@@ -226,7 +222,7 @@ def _outer_steps(
             delay = min(_delay(travel + local / fragments + latency), period)
             # A step of delay costs about as much final loss as two steps of the period.
             plans.append((period + 2 * delay, -nbytes, -fragments, period, delay, compression))
-    _, _, fragments, period, delay, compression = min(plans)
+    _, _, fragments, period, delay, compression = min(plans, key=lambda plan: plan[:3])
     options = {"sync_every": period, "fragments": -fragments, "delay": delay}
     outer = {"isotropic": True} if pushes else {"outer_lr": 1, "outer_momentum": 0}
     outer |= {"match_rate": True} if job.scale_free else {}

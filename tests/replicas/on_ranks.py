@@ -133,6 +133,7 @@ def test_the_mean_model(shared_path):
         ("DecentLaM-stabilized", {"compression": "int8"}),
         ("DiLoCo-streamed", {"compression": "int4", "match_rate": True}),
         ("ChocoSGD-sign", {"topology": "ring"}),
+        ("AverageGradients", {"directions": 2, "delay": 1, "compression": "int4"}),
         ("Auto", {}),
     ],
 )
