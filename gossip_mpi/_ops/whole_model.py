@@ -50,6 +50,12 @@ def frozen_numbers(params: Sequence[Tensor]) -> int:
     return sum(map(Tensor.numel, frozen))
 
 
+def have_embeddings(params: Sequence[Tensor]) -> bool:
+    """Whether these parameters' models look up tokens, as language models do."""
+    modules = (module for model in models_with(params) for module in model.modules())
+    return any(isinstance(module, nn.Embedding | nn.EmbeddingBag) for module in modules)
+
+
 def _others_of_models_with(params: Sequence[Tensor]) -> dict[str, Tensor]:
     """By a name that is the same on all ranks: the path from one of `params` to the tensor."""
     places = {id(param): place for place, param in enumerate(params)}

@@ -66,6 +66,8 @@ class Measurements(NamedTuple):
     corrects: bool = False
     # The share of a rank's gradient that lastingly sets it apart.
     skew: float = 0.0
+    # Whether the model looks up tokens.
+    embeds: bool = False
     # The seconds that the isotropic step takes for the whole model, and a typical matrix's numbers.
     outer_seconds: float = 0.0
     matrix: int = 1
@@ -144,7 +146,10 @@ def choose(job: Measurements) -> Choice:
     # Each rank sends its message and its share of the mean, and those of a site share one way out.
     peers = widest * (size - widest)
     to_all = _Route(2 * peers / size / slowest / step, peers * _HEADER_BYTES / slowest / step)
-    if job.exact and job.skew > _STRONG_SKEW and (accumulating := _accumulating(job, to_all)):
+    # Ranks with other tokens differ strongly at first, but outer steps soon cure that. And a
+    # language model bears late gradients badly.
+    strong = job.skew > _STRONG_SKEW and not job.embeds
+    if job.exact and strong and (accumulating := _accumulating(job, to_all)):
         return accumulating
     mean = _outer_steps(job, ["int8", "int4", "int2"], to_all, hops=2)
     # Signs are coarse, and worth it only where they shorten a long period.

@@ -37,10 +37,11 @@ def measure(stepper: Stepper, ranks: Ranks, watch: StepWatch, *, heeds_skew: boo
     fine_tunes = timing and (
         whole_model.frozen_numbers(params) > sizes[0] or _is_gentle(stepper.agent)
     )
+    embeds = timing and whole_model.have_embeddings(params)
     everyones = ranks.gather(
-        [*sizes, watch.seconds(), exact, all(free for free, _ in kinds), fine_tunes], "Auto"
+        [*sizes, watch.seconds(), exact, all(free for free, _ in kinds), fine_tunes, embeds], "Auto"
     )
-    numbers, nbytes, seconds, exacts, frees, tuning = zip(*everyones, strict=True)
+    numbers, nbytes, seconds, exacts, frees, tuning, embed = zip(*everyones, strict=True)
     outer_seconds = sorted(ranks.gather(_outer_seconds(params) if timing else 0.0, "Auto"))
     hops = [] if one_host else ring.measuring_the_links()
     return Measurements(
@@ -53,6 +54,7 @@ def measure(stepper: Stepper, ranks: Ranks, watch: StepWatch, *, heeds_skew: boo
         even=not ranks.weights,
         scale_free=all(frees),
         fine_tunes=all(tuning),
+        embeds=any(embed),
         corrects=drift.is_on(stepper.state, stepper.method),
         # Ranks that are kept equal make no surveys, so the last finding stands.
         skew=stepper.state.measured.get("skew", 0.0) if heeds_skew else 0.0,

@@ -60,6 +60,7 @@ def job(*times, round_trip=1e-4, **facts):
             "AverageGradients(optimizer, fragments=3, delay=3, compression='int8')",
         ),
         (job(*[200] * 8, skew=0.7, matrix=125_000), outer(18, 9, 2, 1)),
+        (job(*[25] * 8, skew=0.7, embeds=True), outer(4, 4, 1, 2)),
         (job(*[400] * 8), outer(36, 12, 3, 1)),
         (
             job(*[25] * 8, skew=0.7, sides=20_000, vectors=5000),
@@ -308,4 +309,17 @@ def test_it_tells_fine_tuning_from_training_from_scratch(frozen, rate, warming, 
     opt = gm.optim.Auto(torch.optim.AdamW(trained, rate))
     torch.optim.lr_scheduler.LinearLR(opt, warming)
     train(model, opt, range(9))
-    assert link.jobs[-1].fine_tunes == fine_tunes
+    assert link.jobs[-1].fine_tunes == fine_tunes and not link.jobs[-1].embeds
+
+
+@pytest.mark.mpi
+@pytest.mark.ranks(3)
+def test_it_knows_a_language_model_by_an_embedding_that_it_does_not_train(link):
+    model = torch.nn.Sequential(
+        torch.nn.Embedding(9, 4).requires_grad_(False), torch.nn.Linear(4, 9)
+    )
+    opt = gm.optim.Auto(ADAMW(model[1].parameters()))
+    for _ in range(9):
+        model(torch.tensor([gm.rank()])).square().sum().backward()
+        opt.step()
+    assert link.jobs[-1].embeds
