@@ -48,9 +48,8 @@ class Table:
         if self._errors is not None:
             rows, key = self.rows[bucket.index], (turn.fragment, bucket.index)
             mean: Any = self._wire.read(bucket, torch.empty_like(rows[0]))
-            error = owners.round_mean(list(rows), mean, self._errors.get(key))
-            if cast(Quantized, self._wire).carries_errors:
-                self._errors[key] = error
+            before, carries = self._errors.get(key), cast(Quantized, self._wire).carries_errors
+            self._errors[key] = owners.round_mean(list(rows), mean, before, carries=carries)
             return (mean.unpacked(),) * len(rows)
         sent = torch.stack([self._wire.numbers(bucket, row) for row in self.rows[bucket.index]])
         return _mixed(sent, bucket, self._topology, turn.number).unbind()

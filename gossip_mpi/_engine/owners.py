@@ -28,15 +28,20 @@ def serves(layout: Layout, wire: Wire, size: int) -> bool:
     return rounded and size > 2
 
 
-def round_mean(messages: list[Tensor], into: Packed, error: Tensor | None = None) -> Tensor:
-    """Rounds the mean of packed messages, and `error`, into `into`. Returns the new error."""
+def round_mean(
+    messages: list[Tensor], into: Packed, error: Tensor | None = None, *, carries: bool = False
+) -> Tensor:
+    """Rounds the mean of packed messages, and `error`, into `into`.
+
+    Returns the new error, which is empty unless it `carries` that to the next mean.
+    """
     first, *others = Packed(torch.cat(messages), into.dtype).unpacked().tensor_split(len(messages))
     mean = sum(others, first) / len(messages)
     # An error from a checkpoint of another device may belong to other buckets.
     if error is not None and error.shape == mean.shape:
         mean += error.to(mean.device)
     into.copy_(mean)
-    return mean.sub_(into.unpacked())
+    return mean.sub_(into.unpacked()) if carries else mean.new_empty(0)
 
 
 def shares(data: Tensor, bits: Bits, count: int) -> list[Tensor]:
@@ -94,14 +99,13 @@ class _Round(GroupRound):
 
     def _take_mean(self, bucket: Bucket, messages: list[Tensor], mean: Tensor) -> None:
         before = self._mixer.errors.get((self._fragment, bucket.index))
-        error = round_mean(messages, Packed(mean, self._mixer.wire.bits), before)
-        if self._mixer.wire.carries_errors:
-            self._errors[bucket] = error
+        wire = self._mixer.wire
+        into = Packed(mean, wire.bits)
+        self._errors[bucket] = round_mean(messages, into, before, carries=wire.carries_errors)
 
     def _take_result(self, bucket: Bucket) -> None:
         super()._take_result(bucket)
-        if bucket in self._errors:
-            self._mixer.errors[self._fragment, bucket.index] = self._errors.pop(bucket)
+        self._mixer.errors[self._fragment, bucket.index] = self._errors.pop(bucket)
 
     def _mixed(self, bucket: Bucket) -> Flat:
         return self._mixer.wire.read(bucket, self._result(bucket))

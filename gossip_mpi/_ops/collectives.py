@@ -76,7 +76,8 @@ def extremes(link: Link, description: str) -> Steps:
             link.receive(theirs, (rank - distance) % size),
             link.send(_header(lowest, highest), (rank + distance) % size),
         ]
-        lowest, highest = min(lowest, *_entries(theirs)), max(highest, *_entries(theirs))
+        low, high = _entries(theirs)
+        lowest, highest = min(lowest, low), max(highest, high)
         distance *= 2
     return lowest, highest
 

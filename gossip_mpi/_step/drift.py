@@ -76,19 +76,22 @@ def correct(state: State, method: Method, *, remember: bool) -> None:
 def renew(wiring: Wiring) -> None:
     """Every rank calls this between two steps."""
     state, team, schedule = wiring.state, wiring.team, wiring.method.schedule
-    arrived, on = state.take_due(_CORRECTION), is_on(state, wiring.method)
-    for pooled in arrived * on:
+    arrived = state.take_due(_CORRECTION)
+    if not is_on(state, wiring.method):
+        keep_tables(state, on=False)
+        return
+    for pooled in arrived:
         adopt(state, Offer(*pooled.details), pooled.mean())
     number, offset = divmod(state.agent.step, gap(schedule))
-    if on and not offset:
-        fragment = wiring.plan().layout.fragments[number % schedule.fragments]
-        if sent := offer(state, fragment, team.weight):
-            # It takes as long as a message of the rule, and shares the link with those.
-            due = state.agent.step + max(2, 2 * schedule.delay)
-            mean = team.pool(Packed(sent.data, BITS), "correct_drift")
-            state.pooled.append(Pooled(_CORRECTION, due, mean, list(sent)))
-    if not (on and offset and state.tables[_USUAL]):
-        keep_tables(state, on)
+    if offset and state.tables[_USUAL]:
+        return
+    fragment = wiring.plan().layout.fragments[number % schedule.fragments]
+    if sent := offer(state, fragment, team.weight):
+        # It takes as long as a message of the rule, and shares the link with those.
+        due = state.agent.step + max(2, 2 * schedule.delay)
+        mean = team.pool(Packed(sent.data, BITS), "correct_drift")
+        state.pooled.append(Pooled(_CORRECTION, due, mean, list(sent)))
+    keep_tables(state, on=True)
 
 
 def keep_tables(state: State, on: bool) -> None:

@@ -165,7 +165,8 @@ def test_packing_gives_torchs_bytes_and_can_be_repeated(length, bits, dtype, thr
     if bits.bits > 2:
         assert (errors.abs() <= 0.51 * blocks.abs().amax(1, keepdim=True) / bits.largest).all()
     copy(packed, numbers := torch.zeros_like(x))
-    assert_same(numbers[:length], packed.unpacked()[:length].to(dtype))
+    known = length if bits.bits == 1 else padded
+    assert_same(numbers[:known], packed.unpacked()[:known].to(dtype))
     assert_same(blank().copy_(numbers).unpacked(), packed.unpacked())
     for value in inf, nan, 1e30:
         x[length - 1] = value
