@@ -52,7 +52,7 @@ class Ledger:
         else:
             self._open[call.number] = call, task
             self._recovery.set_lacking(self._name, call.number, True)
-            self._channel.world.progress.add_task(task)
+            self._channel.world.progress.add(task)
 
     def _steps(self, call: _Call) -> Steps:
         try:

@@ -38,11 +38,12 @@ class Route(NamedTuple):
 class Transfer:
     channel: Channel
     route: Route
-    index: int
     memory: Any
     gate: Gate | None
     # It starts only once these are done.
     after: Sequence[Transfer] = ()
+    # How many were posted on its route before it.
+    index: int = 0
     requests: list[MPI.Request] = field(default_factory=list)
     # Its size if it is large and crosses the network, or else 0.
     bulk_bytes: int = 0
@@ -77,8 +78,8 @@ class Mover(Protocol):
 
     @property
     def lock(self) -> Any: ...
-    def add(self, transfer: Transfer) -> None: ...
-    def add_task(self, task: Task) -> None: ...
+    def add(self, item: Transfer | Task) -> None: ...
+    def take_in(self) -> None: ...
     def cancel(self, channel: Channel) -> list[Transfer]: ...
 
 
@@ -144,14 +145,14 @@ class Channel:
         """Runs `steps` in the background, after the earlier tasks on this tag."""
         self.check()
         task = Task(self, self.first_tag + tag, steps, gate)
-        self.world.progress.add_task(task)
+        self.world.progress.add(task)
         return task
 
     def spawn_in(self, queue: Hashable, steps: Steps) -> Task:
         """As `spawn`, for tasks that share their tags and are kept apart by their peers."""
         self.check()
         task = Task(self, (self.first_tag, queue), steps, None)
-        self.world.progress.add_task(task)
+        self.world.progress.add(task)
         return task
 
     def check(self) -> None:
@@ -164,6 +165,7 @@ class Channel:
         """Gives up what has not arrived. Whoever waits on this channel gets `reason` raised."""
         with self.world.progress.lock:
             if not self.closed:
+                self.world.progress.take_in()
                 self.closed = reason
                 self.world.abandon(self, self.world.progress.cancel(self))
 
@@ -174,11 +176,9 @@ class Channel:
     def _post(
         self, memory: Any, route: Route, gate: Gate | None, after: Sequence[Transfer] = ()
     ) -> Transfer:
-        with self.world.progress.lock:
-            self.check()
-            transfer = Transfer(self, route, self.posted[route], memory, gate, after)
-            self.posted[route] += 1
-            self.world.progress.add(transfer)
+        self.check()
+        transfer = Transfer(self, route, memory, gate, after)
+        self.world.progress.add(transfer)
         return transfer
 
 

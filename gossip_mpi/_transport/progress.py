@@ -21,8 +21,11 @@ THREAD_NAME = "gossip-mpi"
 PART_BYTES = 1 << 30
 # Any MPI hands over a message of this size in the call that sends it.
 _EAGER_BYTES = 1 << 10
-# A call into MPI that takes longer than this was moving bytes.
-_BUSY_SECONDS = 100e-6
+# A call into MPI that takes longer than the first was moving bytes, and a quicker one than the
+# second was not. Between the two it depends on the machine.
+_BUSY_SECONDS, _IDLE_SECONDS = 50e-6, 5e-6
+# Over TCP, UCX takes in only 64 kB in a call. So many calls empty a socket's buffer.
+_MOST_CALLS = 16
 
 
 def _parts_of(memory: Any) -> list[MPI.buffer]:
@@ -76,6 +79,7 @@ class Progress:
         # Once this is set nothing moves, until the survivors have regrouped.
         self.fault: MPI.Exception | None = None
         self._requests, self._owners, self.unowned, self.tasks = [], [], [], {}
+        self._incoming: deque[Transfer | Task] = deque()
         self._gated: list[Transfer] = []
         self._needing_polls = 0
         self._gates: list[Transfer | Task] = []
@@ -103,13 +107,13 @@ class Progress:
 
     @property
     def idle(self) -> bool:
-        return not (self._requests or self._gated or self.tasks)
+        return not (self._requests or self._incoming or self._gated or self.tasks)
 
     @property
     def needs_polls(self) -> bool:
         with self.lock:
             working = any(not task.channel.on_standby for q in self.tasks.values() for task in q)
-            return bool(self._needing_polls or self._gated or working)
+            return bool(self._needing_polls or self._incoming or self._gated or working)
 
     def in_flight(self) -> list[Transfer]:
         return list(dict.fromkeys(self._owners + self._gated))
@@ -120,37 +124,59 @@ class Progress:
             bulk = self.pace.in_flight and not (self._on_device() or self._arithmetic)
             return self.pace.patience(now) if bulk else 0.0
 
-    def add(self, transfer: Transfer) -> None:
-        self._gated.append(transfer)
-        if transfer.gate:
-            self._gates.append(transfer)
-        self._release()
-        self._wake()
+    def add(self, item: Transfer | Task) -> None:
+        """A poll may hold the lock for milliseconds. What has a gate can wait for the next one."""
+        self._incoming.append(item)
+        if not self.lock.acquire(blocking=not item.gate):
+            return self.has_work.set()
+        try:
+            self.take_in()
+            if isinstance(item, Transfer):
+                self._release()
+            elif item.tag in self.tasks:
+                self._advance(item.tag)
+            if self.needs_polls and not self.has_work.is_set():
+                self.has_work.set()
+        finally:
+            self.lock.release()
 
-    def add_task(self, task: Task) -> None:
+    def take_in(self) -> None:
+        """From here on, what was added counts as posted."""
         with self.lock:
-            self.tasks.setdefault(task.tag, deque()).append(task)
-            if task.gate:
-                self._gates.append(task)
-            self._advance(task.tag)
-        self._wake()
+            while self._incoming:
+                if (item := self._incoming.popleft()).channel.closed:
+                    continue
+                if isinstance(item, Task):
+                    self.tasks.setdefault(item.tag, deque()).append(item)
+                else:
+                    item.index = item.channel.posted[item.route]
+                    item.channel.posted[item.route] += 1
+                    self._gated.append(item)
+                if item.gate:
+                    self._gates.append(item)
 
     def poll(self) -> bool:
         """Moves everything that can move, and says whether anything did."""
         with self.lock:
             now, moved = time.monotonic(), False
-            if self._on_device():
+            if self._incoming or self._on_device():
                 self._move_on()
-            # A call into MPI may take in only one message, and that may be none of ours.
-            while not self.fault and (
-                finished := self.test(self._requests) or self.test(self._requests)
-            ):
+            # A call may take in a message that is none of ours, or a part of one, and not say so.
+            # In a job that survives, each test makes many calls.
+            most = _MOST_CALLS if self._needing_polls and not self.survives else 2
+            calls = idle = 0
+            while not self.fault and calls < most and idle < 2:
+                began = time.monotonic()
+                finished = self.test(self._requests)
+                calls += 1
+                idle = idle + 1 if time.monotonic() - began < _IDLE_SECONDS else 0
                 for index in sorted(finished, reverse=True):
                     del self._requests[index]
                     self._end(self._owners.pop(index), now)
-                self._move_on()
-                moved = True
-            return moved or time.monotonic() - now > _BUSY_SECONDS
+                if finished:
+                    self._move_on()
+                    moved, calls, idle = True, 0, 0
+            return moved or time.monotonic() - now > _BUSY_SECONDS * max(2, calls)
 
     def compute(self) -> bool:
         """Does one piece of the tasks' arithmetic, if there is any. Other threads go on polling."""
@@ -214,10 +240,6 @@ class Progress:
         self._gated = [t for t in self._gated if t.channel is not channel or t.route.sending]
         return [t for t in pending if t.route.sending]
 
-    def _wake(self) -> None:
-        if self.needs_polls and not self.has_work.is_set():
-            self.has_work.set()
-
     def _on_device(self) -> bool:
         """Whether anything waits behind a gate, which only polling can find open."""
         if self._gates:
@@ -225,6 +247,7 @@ class Progress:
         return bool(self._gates)
 
     def _move_on(self) -> None:
+        self.take_in()
         if self._gated:
             self._release()
         for tag in list(self.tasks):

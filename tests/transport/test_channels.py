@@ -55,6 +55,31 @@ def test_a_gate_holds_back_its_message_and_the_later_ones_of_its_route(ring):
     assert inbox == [b"a", b"b", b"c"]
 
 
+def test_what_has_a_gate_is_posted_without_waiting_for_a_poll_and_keeps_its_place(ring):
+    channel, ahead, behind = ring
+    polling, posted, inbox = threading.Event(), threading.Event(), [bytearray(1) for _ in range(3)]
+
+    def long_poll():
+        with world().progress.lock:
+            polling.set()
+            posted.wait(30)
+            in_time.append(posted.is_set())
+
+    def steps():
+        yield [channel.send(b"c", ahead, 1)]
+
+    in_time, thread = [], threading.Thread(target=long_poll)
+    thread.start()
+    polling.wait()
+    gate = SimpleNamespace(query=lambda: True)
+    items = [channel.send(b"a", ahead, 0, gate), channel.spawn(steps(), 1, gate)]
+    posted.set()
+    items += [channel.send(b"b", ahead, 0)]
+    wait(*items, *[channel.receive(inbox[n], behind, n // 2) for n in range(3)])
+    thread.join()
+    assert in_time == [True] and inbox == [b"a", b"b", b"c"]
+
+
 @pytest.mark.parametrize(("length", "parts"), [(0, 1), (64, 1), (65, 2), (1000, 16)])
 def test_a_long_message_travels_in_parts(ring, monkeypatch, length, parts):
     channel, ahead, behind = ring
