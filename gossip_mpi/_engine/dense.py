@@ -18,6 +18,7 @@ from gossip_mpi._engine.mixer import Closing, Inputs, Mixer, Round, any_of
 from gossip_mpi._engine.owners import Errors
 from gossip_mpi._engine.schedule import Turn
 from gossip_mpi._ops.collectives import wide
+from gossip_mpi._transport.channel import Gate
 from gossip_mpi.topology import Topology
 
 
@@ -93,7 +94,7 @@ class _Round(Round):
     def outbox(self, bucket: Bucket) -> Tensor:
         return self._mixer.table.rows[bucket.index][self._mixer.rank]
 
-    def send(self, bucket: Bucket) -> None:
+    def send(self, bucket: Bucket, written: Gate | None = None) -> None:
         pass
 
     def close(self, closing: Closing) -> None:
@@ -122,7 +123,7 @@ class StackMixer(Mixer, Round):
     def outbox(self, bucket: Bucket) -> Tensor:
         return self._outboxes[bucket.index][0]
 
-    def send(self, bucket: Bucket) -> None:
+    def send(self, bucket: Bucket, written: Gate | None = None) -> None:
         pass
 
     def close(self, closing: Closing) -> None:

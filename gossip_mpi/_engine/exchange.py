@@ -20,7 +20,7 @@ from gossip_mpi._transport.channel import Activity, Task
 
 
 class Writer(Protocol):
-    def message(self, bucket: Bucket, z: Flat, *, compare: bool = False) -> Flags:
+    def message(self, bucket: Bucket, z: Flat, flags: Flags, *, compare: bool = False) -> None:
         """Writes the bucket's message into `z`, or compares the two. It changes nothing else."""
 
 
@@ -50,7 +50,8 @@ class Exchange:
         self.round: Round | None = None
         # The buckets that the round carries, in the places of those that the mixer knows.
         self.fragment = self.layout.buckets
-        self.sent: set[Bucket] = set()
+        # Those that have been sent, with what the passes that wrote them have found.
+        self.sent: dict[Bucket, Flags] = {}
         # Whether the last `publish` found that a bucket had changed since it was sent.
         self.resent = False
         # This rank's note in the last round that has ended, and those that it heard.
@@ -76,9 +77,14 @@ class Exchange:
             return True
         if not self.mixer.are_done(self.round.busy(bucket := self.layout.buckets[bucket.index])):
             return False
+        # The last bucket has nothing to hide behind, and the user's own code comes next.
+        aside = self.mixer.writes_aside(bucket) and len(self.sent) + 1 < len(self.fragment)
         with span("send"):
-            self._write(bucket, writer)
-            self._send(bucket)
+            if not aside:
+                self._join()
+            # It is tested when it is computed again.
+            flags = self._write(bucket, writer, Flags(wanted=False, aside=aside))
+            self.round.send(bucket, flags if aside else None)
         return True
 
     def publish(self, writer: Writer, closing: Closing, *, ahead: bool = False) -> list[Bucket]:
@@ -87,28 +93,29 @@ class Exchange:
         If it leaves `ahead` of the step that mixes it in, `verify` may return those instead.
         """
         assert self.round
+        self._join()
         wire, found = self.wire, {}
         early = [bucket for bucket in self.layout.buckets if bucket in self.sent]
         for bucket in [bucket for bucket in self.layout.buckets if bucket not in self.sent]:
             self.mixer.wait(self.round.busy(bucket))
             with span("send"):
-                found[bucket] = self._write(bucket, writer)
-                self._send(bucket)
+                found[bucket] = self._write(bucket, writer, Flags())
+                self.round.send(bucket)
         if ahead and self._background:
             self._close_if_finite(self.round, closing, found)
             return []
         # Users edit gradients after backward in ways that leave no trace.
         with span("send"):
             for bucket in early:
-                sent = wire.blank(bucket, self.round.outbox(bucket))
-                found[bucket] = writer.message(self.fragment[bucket.index], sent, compare=True)
+                sent, found[bucket] = wire.blank(bucket, self.round.outbox(bucket)), Flags()
+                writer.message(self.fragment[bucket.index], sent, found[bucket], compare=True)
         if broken := self._broken(found, Answers(found.values())):
             return broken
-        stale = [bucket for bucket in early if found[bucket].differs or not wire.in_place]
+        stale = [b for b in early if not (wire.in_place and found[b].repeats(self.sent[b]))]
         for bucket in stale:
             self.mixer.wait(self.round.busy(bucket))
             with span("send"):
-                self._write(bucket, writer)
+                self._write(bucket, writer, Flags())
         self._close(self.round, closing, stale)
         self.resent, self._note = bool(stale), closing.note
         return []
@@ -197,7 +204,7 @@ class Exchange:
         arrivals = self.round.arrivals()
         first = list(itertools.islice(arrivals, 1))
         finisher.restrict(self.round.used)
-        self.notes, self.round, self.sent = (self._note, self.round.notes), None, set()
+        self.notes, self.round, self.sent = (self._note, self.round.notes), None, {}
         return itertools.chain(first, arrivals)
 
     def _count(self, ended: Round) -> None:
@@ -209,15 +216,15 @@ class Exchange:
     def _announce(self, step: int) -> None:
         self.mixer.activity = Activity(f"step {step} of {self._name}", UNEVEN_STEPS_CURE)
 
-    def _write(self, bucket: Bucket, writer: Writer) -> Flags:
+    def _write(self, bucket: Bucket, writer: Writer, flags: Flags) -> Flags:
         assert self.round
         outbox = self.round.outbox(bucket)
         z = self.wire.blank(bucket, outbox)
-        flags = writer.message(self.fragment[bucket.index], z)
+        writer.message(self.fragment[bucket.index], z, flags)
         self.wire.seal(bucket, z, outbox)
+        self.sent[bucket] = flags
         return flags
 
-    def _send(self, bucket: Bucket) -> None:
-        assert self.round
-        self.sent.add(bucket)
-        self.round.send(bucket)
+    def _join(self) -> None:
+        for flags in self.sent.values():
+            flags.join()

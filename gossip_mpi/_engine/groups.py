@@ -116,8 +116,8 @@ class GroupRound(Round):
     def outbox(self, bucket: Bucket) -> Tensor:
         return self._mixer.outboxes[bucket.index]
 
-    def send(self, bucket: Bucket) -> None:
-        self._start(bucket, True, self._sources)
+    def send(self, bucket: Bucket, written: Gate | None = None) -> None:
+        self._start(bucket, True, self._sources, written)
 
     def close(self, closing: Closing) -> None:
         self._mixing_rate = closing.mixing_rate
@@ -183,13 +183,15 @@ class GroupRound(Round):
         yield from swap(ours, self._destinations, self._sources)
         return ours, heard
 
-    def _start(self, bucket: Bucket, reduce: bool, sources: Collection[int]) -> None:
+    def _start(
+        self, bucket: Bucket, reduce: bool, sources: Collection[int], written: Gate | None = None
+    ) -> None:
         offers = self._of_others(self._mixer.offers, bucket) if reduce else {}
         # When the gate opens, the GPU has also read the last result for the last time.
         gate = streams.mark(bucket.device)
         for shard in offers.values():
             gate = self._mixer.staged(shard).export()
-        self._spawn(bucket, self._mix(bucket, offers, reduce, sources), gate)
+        self._spawn(bucket, self._mix(bucket, offers, reduce, sources), written or gate)
 
     def _spawn(self, bucket: Bucket, steps: Steps, gate: Gate | None) -> None:
         task = self._mixer.channel.spawn(self._timed(steps), bucket.index, gate)

@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import cmath
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from concurrent.futures import Future
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -18,7 +20,7 @@ from gossip_mpi._engine import native, strides
 from gossip_mpi._engine.layout import Bucket, Piece
 from gossip_mpi._engine.packing import BLOCK, Flat, Packed
 from gossip_mpi._engine.symbols import Recording, Symbol
-from gossip_mpi._engine.vector import DIFFERS, NOT_FINITE, Program
+from gossip_mpi._engine.vector import DIFFERS, FLAG_BITS, NOT_FINITE, Program
 from gossip_mpi._ops.collectives import wide
 from gossip_mpi._transport.streams import Reading
 
@@ -37,6 +39,9 @@ Columns = Callable[[Hashable], Flat | Shaped]
 
 
 class Frame(Protocol):
+    # Whether this makes one loop, in which every `read` gives the operand as it was at the start.
+    fused: bool
+
     def read(self, name: Hashable, *, widened: bool = False) -> Tensor:
         """The operand in the bucket's dtype, or `widened` to at least float32."""
 
@@ -52,18 +57,44 @@ class Frame(Protocol):
 class Flags:
     """What a pass found out about its message. A GPU's findings come through `Answers`."""
 
-    def __init__(self, *, wanted: bool = True) -> None:
-        """Unless they are `wanted`, a pass may save itself the tests."""
-        self.bits, self.wanted = 0, wanted
+    def __init__(self, *, wanted: bool = True, aside: bool = False) -> None:
+        """Unless they are `wanted`, a pass may save itself the tests.
+
+        With `aside`, its compiled loops run on another thread. This is then their gate.
+        """
+        self.bits, self.wanted, self._aside = 0, wanted, aside
         self.on_device: list[Tensor] = []
+        self._digest = 0
+        self._running: list[Future[None]] = []
 
     @property
     def finite(self) -> bool:
         return not self.bits & NOT_FINITE
 
-    @property
-    def differs(self) -> bool:
-        return bool(self.bits & DIFFERS)
+    def repeats(self, written: Flags) -> bool:
+        """Whether this pass, which compared, came to the message that an earlier one wrote."""
+        return not self.bits & DIFFERS and self._digest == written._digest
+
+    def run(self, loop: Callable[[], list[int]], memory: object) -> None:
+        """`memory` is kept alive for as long as the loop runs."""
+
+        def take(_: object) -> None:
+            for result in loop():
+                digest, bits = divmod(result, 1 << FLAG_BITS)
+                self.bits |= bits
+                self._digest = (self._digest + digest) % (1 << 64 - FLAG_BITS)
+
+        if self._aside:
+            self._running.append(native.side_thread().submit(take, memory))
+        else:
+            take(memory)
+
+    def query(self) -> bool:
+        return all(loop.done() for loop in self._running)
+
+    def join(self) -> None:
+        for loop in self._running:
+            loop.result()
 
     def note(self, finding: bool | complex) -> None:
         """Takes in whether a part of the message differs, or the sum of its numbers."""
@@ -124,8 +155,9 @@ class Pass:
         self, program: Program, pieces: list[Piece], columns: Columns, flags: Flags
     ) -> list[Piece]:
         """Returns the pieces that the loop cannot address."""
-        operands = [_operand(columns(name)) for name in self._names]
-        rows, held, others = [], [], []
+        # A loop that runs aside outlasts this call, and a tensor may get other memory meanwhile.
+        held: list[Any] = [*map(columns, self._names)]
+        operands, rows, others = [*map(_operand, held)], [], []
         for piece in pieces:
             row = [piece.length]
             for give, base, dtype, size in operands:
@@ -133,13 +165,13 @@ class Pass:
                     row.append(base + int(piece.start * size))
                 elif _addressable(tensor := give(piece.param), dtype, piece):
                     row.append(tensor.data_ptr() + piece.offset * size)
-                    held.append(tensor)
+                    held.append(tensor.untyped_storage())
                 else:
                     others.append(piece)
                     break
             else:
                 rows += row
-        flags.bits |= native.run(program, rows, self._numbers)
+        flags.run(partial(native.run, program, rows, self._numbers), held)
         return others
 
 
@@ -181,6 +213,8 @@ def _blocks(bucket: Bucket, pieces: list[Piece]) -> Iterator[list[Piece]]:
 
 
 class _Symbols(Recording):
+    fused = True
+
     def __init__(self) -> None:
         super().__init__()
         self.places: dict[Hashable, int] = {}
@@ -204,6 +238,8 @@ class _Symbols(Recording):
 
 
 class _Tensors:
+    fused = False
+
     def __init__(self, bucket: Bucket, block: list[Piece], columns: Columns, flags: Flags) -> None:
         self._bucket, self._block, self._columns, self._flags = bucket, block, columns, flags
         self._lengths = [piece.length for piece in block]

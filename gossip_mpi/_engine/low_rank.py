@@ -21,6 +21,7 @@ from gossip_mpi._engine.codecs import Wire
 from gossip_mpi._engine.layout import Bucket, Layout, Piece
 from gossip_mpi._engine.mixer import Closing, Inputs, Mixer, Pending, Round
 from gossip_mpi._engine.schedule import Turn
+from gossip_mpi._transport.channel import Gate
 
 # A fixed matrix of this relative size is added to the next directions. So there are enough of them
 # also where the mean has fewer, or is zero.
@@ -137,7 +138,7 @@ class _Round(Round):
     def outbox(self, bucket: Bucket) -> Tensor:
         return self._factors.outboxes[bucket.index]
 
-    def send(self, bucket: Bucket) -> None:
+    def send(self, bucket: Bucket, written: Gate | None = None) -> None:
         self._unsent -= 1
         if not self._unsent:
             self._write(self._resumed or self._projected())

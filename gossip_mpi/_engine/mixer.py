@@ -33,6 +33,8 @@ Pending = Sequence[Transfer | Task]
 NOTE = 4
 _HEAD = struct.Struct(f"{1 + NOTE}d")
 _CACHE_LINE = 64
+# A smaller bucket is written in less time than handing it to another thread takes.
+_ASIDE_BYTES = 1 << 22
 
 
 class Closing(NamedTuple):
@@ -98,7 +100,8 @@ class Round(ABC):
     def outbox(self, bucket: Bucket) -> Tensor: ...
 
     @abstractmethod
-    def send(self, bucket: Bucket) -> None: ...
+    def send(self, bucket: Bucket, written: Gate | None = None) -> None:
+        """Where the mixer `writes_aside`, the outbox is complete only once `written` opens."""
 
     @abstractmethod
     def close(self, closing: Closing) -> None: ...
@@ -135,6 +138,10 @@ class Mixer(ABC):
     def __init__(self, layout: Layout, wire: Wire) -> None:
         self.layout, self.wire = layout, wire
 
+    def writes_aside(self, bucket: Bucket) -> bool:
+        """Whether an early message should be written by another thread than the hook's."""
+        return False
+
     @abstractmethod
     def begin(self, turn: Turn) -> Round:
         """The round before this one may still be open."""
@@ -167,6 +174,12 @@ class RankMixer(Mixer):
             f"stepping. {UNEVEN_STEPS_CURE}"
         )
         weakref.finalize(self, self.channel.close_soon, reason).atexit = False
+
+    def writes_aside(self, bucket: Bucket) -> bool:
+        # On a slow link the time of a write is hidden anyway.
+        fast = bool(self.world.thread) and self.world.progress.pace.is_fast
+        large = bucket.length * bucket.dtype.itemsize >= _ASIDE_BYTES
+        return fast and large and not (self.on_device or staging.forced())
 
     def wait(self, items: Pending) -> None:
         began, done = time.monotonic(), all(item.done for item in items)

@@ -20,7 +20,7 @@ import torch
 from llvmlite import ir
 
 from gossip_mpi._engine.packing import BLOCK, Bits, Kind
-from gossip_mpi._engine.vector import I32, I64, REALS, WORDS, Body, Program
+from gossip_mpi._engine.vector import FLAG_BITS, I32, I64, REALS, WORDS, Body, Program
 
 _LANES = 16
 # Below this many numbers for each, another thread costs more than it gains.
@@ -52,19 +52,28 @@ def reads(dtype: Kind) -> bool:
     return dtype in WORDS or isinstance(dtype, Bits)
 
 
-def run(program: Program, rows: list[int], numbers: list[float]) -> int:
-    """`rows` is a table, with a length and then the address of each column in each row."""
+def run(program: Program, rows: list[int], numbers: list[float]) -> list[int]:
+    """`rows` is a table, with a length and then the address of each column in each row.
+
+    It returns each thread's result.
+    """
     loop, width = _compiled(program)[0], 1 + len(program.columns)
     table, arguments = array.array("q", rows), array.array("d", numbers)
     parts = max(1, min(torch.get_num_threads(), sum(rows[::width]) // _NUMBERS_PER_THREAD))
     call = table.buffer_info()[0], len(rows) // width, arguments.buffer_info()[0], parts
     others = [_pool(torch.get_num_threads()).submit(loop, *call, part) for part in range(1, parts)]
     try:
-        flags = loop(*call, 0)
+        own = loop(*call, 0)
     finally:
         # The other threads use the table and the tensors until they end.
         theirs = [other.result() for other in others]
-    return functools.reduce(int.__or__, theirs, flags)
+    return [own, *theirs]
+
+
+@functools.cache
+def side_thread() -> ThreadPoolExecutor:
+    """Runs loops in turn while the thread that has asked for them goes on, as a GPU does."""
+    return ThreadPoolExecutor(1, "gossip-mpi-side")
 
 
 @functools.cache
@@ -72,8 +81,9 @@ def _pool(threads: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(threads - 1, "gossip-mpi-kernel")
 
 
-# A forked child has none of its parent's threads: neither the pool's, nor one that was compiling.
+# A forked child has none of its parent's threads: neither the pools', nor one that was compiling.
 os.register_at_fork(after_in_child=_pool.cache_clear)
+os.register_at_fork(after_in_child=side_thread.cache_clear)
 os.register_at_fork(
     before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release
 )
@@ -105,23 +115,20 @@ def _module(program: Program) -> ir.Module:
         return b.load(b.gep(b.inttoptr(address, kind.as_pointer()), [index]))
 
     def repeat(first: Any, end: Any, stride: int, carried: Any, body: Any) -> Any:
-        """A for loop that hands a value from each turn to the next, and returns the last."""
+        """A for loop that hands some values from each turn to the next, and returns the last."""
         before, (head, inside, after) = b.block, (function.append_basic_block() for _ in "123")
         b.branch(head)
         b.position_at_end(head)
-        index, value = b.phi(I64), b.phi(carried.type)
+        index, *values = phis = [b.phi(each.type) for each in (first, *carried)]
         b.cbranch(b.icmp_signed("<", index, end), inside, after)
         b.position_at_end(inside)
-        result = body(index, value)
-        for phi, initial, then in (
-            (index, first, b.add(index, I64(stride))),
-            (value, carried, result),
-        ):
+        following = b.add(index, I64(stride)), *body(index, *values)
+        for phi, initial, then in zip(phis, (first, *carried), following, strict=True):
             phi.add_incoming(initial, before)
             phi.add_incoming(then, b.block)
         b.branch(head)
         b.position_at_end(after)
-        return value
+        return values
 
     count = sum(node[0] == "number" for node in program.nodes)
     given = [load(numbers, I64(i), ir.DoubleType()) for i in range(count)]
@@ -131,7 +138,7 @@ def _module(program: Program) -> ir.Module:
     # For Arm, LLVM 20 crashes on a vector of a single float16.
     masks = packs or torch.float16 in program.columns
 
-    def row(index: Any, flags: Any) -> Any:
+    def row(index: Any, flags: Any, digest: Any) -> Any:
         at = b.mul(index, I64(width))
         length, *addresses = (load(table, b.add(at, I64(i)), I64) for i in range(width))
         blocks = b.sdiv(length, I64(lanes))
@@ -141,9 +148,12 @@ def _module(program: Program) -> ir.Module:
         bulk = Body(b, program, lanes, addresses, given)
         rest = Body(b, program, lanes if masks else 1, addresses, given, end if masks else None)
         for body, start, stop in (bulk, first, tail), (rest, tail, end):
-            found = repeat(start, stop, body.lanes, body.constant(I32, 0), body)
+            nothing = body.constant(I32, 0), body.constant(I64, 0)
+            found, terms = repeat(start, stop, body.lanes, nothing, body)
             flags = b.or_(flags, body.reduce("or", found))
-        return flags
+            digest = b.add(digest, body.reduce("add", terms))
+        return flags, digest
 
-    b.ret(b.zext(repeat(I64(0), rows, 1, I32(0), row), I64))
+    flags, digest = repeat(I64(0), rows, 1, (I32(0), I64(0)), row)
+    b.ret(b.or_(b.shl(digest, I64(FLAG_BITS)), b.zext(flags, I64)))
     return module

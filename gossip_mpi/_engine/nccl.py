@@ -26,7 +26,7 @@ from gossip_mpi._job import runtime
 from gossip_mpi._ops.collectives import wide
 from gossip_mpi._ops.everyone import allgather_objects
 from gossip_mpi._transport import streams, torch_versions
-from gossip_mpi._transport.channel import Steps
+from gossip_mpi._transport.channel import Gate, Steps
 from gossip_mpi.topology import Topology
 
 # A communicator is slow to make and holds memory, so all optimizers share one for the same GPUs.
@@ -97,7 +97,7 @@ class NcclMixer(GroupMixer):
 class _Round(GroupRound):
     _mixer: NcclMixer
 
-    def send(self, bucket: Bucket) -> None:
+    def send(self, bucket: Bucket, written: Gate | None = None) -> None:
         # A delayed message is sent once, in order, and from no hook.
         if self._mixer.delayed:
             self._reduce(bucket)

@@ -18,7 +18,7 @@ from gossip_mpi._engine.layout import Bucket, Layout
 from gossip_mpi._engine.mixer import Closing, Inputs, Pending, RankMixer, Round, any_of
 from gossip_mpi._engine.schedule import Turn
 from gossip_mpi._job.world import World
-from gossip_mpi._transport.channel import Transfer
+from gossip_mpi._transport.channel import Gate, Transfer
 from gossip_mpi._transport.staging import Buffer
 from gossip_mpi.topology import Topology, get
 
@@ -117,14 +117,14 @@ class _Round(Round):
     def outbox(self, bucket: Bucket) -> Tensor:
         return self._outbox[bucket.index].tensor
 
-    def send(self, bucket: Bucket) -> None:
+    def send(self, bucket: Bucket, written: Gate | None = None) -> None:
         # A fast link takes in megabytes at once, which would keep backward waiting.
         defers = self._far and not self._hold and self._mixer.world.progress.pace.is_fast
         with self.defer_sends() if defers else contextlib.nullcontext():
-            self._send_far(bucket)
+            self._send_far(bucket, hold := written or self._hold)
             for source in self._far_sources:
                 if bucket not in source.receives:
-                    self._receive(source, bucket)
+                    self._receive(source, bucket, hold)
         self._unsent -= 1
         self._tell_near()
 
@@ -206,9 +206,9 @@ class _Round(Round):
         self.used = any_of([own.used, *(closing.used for closing in heard.values())])
         return heard
 
-    def _send_far(self, bucket: Bucket) -> None:
+    def _send_far(self, bucket: Bucket, hold: Gate | None = None) -> None:
         buffer, channel = self._outbox[bucket.index], self._mixer.channel
-        gate = (buffer.export() or self._hold) if self._far else None
+        gate = (buffer.export() or hold) if self._far else None
         sends = [
             channel.send(buffer.wire, peer, bucket.index, gate, self._after) for peer in self._far
         ]
@@ -217,13 +217,13 @@ class _Round(Round):
         self._readers[bucket.index] = sends
         self._sends += sends
 
-    def _receive(self, source: _Source, bucket: Bucket) -> None:
+    def _receive(self, source: _Source, bucket: Bucket, hold: Gate | None = None) -> None:
         inbox, channel = source.buffers[bucket.index], self._mixer.channel
         source.receives[bucket] = channel.receive(
             inbox.wire,
             source.rank,
             bucket.index,
-            inbox.vacate() or self._hold,
+            inbox.vacate() or hold,
             self._mixer.draining.pop(inbox, ()),
         )
 

@@ -15,7 +15,7 @@ from gossip_mpi._engine.mixer import Round
 from gossip_mpi._engine.packing import BLOCK, Bits, Flat, Packed
 from gossip_mpi._engine.schedule import Turn
 from gossip_mpi._ops import collectives
-from gossip_mpi._transport.channel import Link, Steps
+from gossip_mpi._transport.channel import Gate, Link, Steps
 from gossip_mpi.topology import get
 
 # What an owner's last rounding has dropped, by fragment and bucket.
@@ -88,14 +88,14 @@ class _Round(GroupRound):
         super().__init__(mixer, turn)
         self._fragment, self._errors = turn.fragment, dict[Bucket, Tensor]()
 
-    def send(self, bucket: Bucket) -> None:
+    def send(self, bucket: Bucket, written: Gate | None = None) -> None:
         # Beyond this fragment's numbers lie an earlier one's, which must not get into the errors.
         pieces = self._mixer.layout.fragments[self._fragment][bucket.index].pieces
         end = pieces[-1].start + pieces[-1].length if pieces else 0
         if (used := end + -end % BLOCK) < bucket.length:
             wire = self._mixer.wire
             self.outbox(bucket).view(wire.parts, -1)[:, wire.bits.nbytes(used) :].zero_()
-        super().send(bucket)
+        super().send(bucket, written)
 
     def _take_mean(self, bucket: Bucket, messages: list[Tensor], mean: Tensor) -> None:
         before = self._mixer.errors.get((self._fragment, bucket.index))

@@ -11,8 +11,8 @@ from llvmlite import ir
 from gossip_mpi._engine.packing import BLOCK, LEAST_SCALE, PARTS, Bits, Kind
 from gossip_mpi._engine.symbols import Node
 
-# The bits of a loop's result.
-NOT_FINITE, DIFFERS = 1, 2
+# The lowest bits of a loop's result. Those above them are the digest of what it has emitted.
+NOT_FINITE, DIFFERS, FLAG_BITS = 1, 2, 2
 
 I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
 REALS = {torch.float32: ir.FloatType(), torch.float64: ir.DoubleType()}
@@ -30,6 +30,8 @@ _INTRINSICS = {"fma": "fmuladd", "abs": "fabs"}
 _PREFETCH_BYTES, _CACHE_LINE = 2048, 64
 # Adding this to a small float32 rounds it to an integer, which is then in the lowest bits.
 _ROUNDER = 1.5 * 2**23
+# Odd numbers whose bits have no pattern: the fractions of the golden ratio and of the root of 3.
+_SCATTER, _STIR = 0x9E3779B9, 0xBB67AE85
 
 
 class Program(NamedTuple):
@@ -37,7 +39,8 @@ class Program(NamedTuple):
     dtype: torch.dtype
     columns: tuple[Kind, ...]
     nodes: tuple[Node, ...]
-    # A column, its node, and "store", "emit" (store and test for finite) or "compare" (and test).
+    # A column, its node, and an action: "store", "emit" (store, test for finite and digest) or
+    # "compare" (test and digest). A packed column is small, so it is read in place of a digest.
     results: tuple[tuple[int, int, str], ...]
 
 
@@ -56,7 +59,7 @@ class Body:
         self._real, self._end = self._vector(REALS[program.dtype]), end
         self._numbers = [self._spread(builder.fptrunc(n, self._real.element)) for n in numbers]
 
-    def __call__(self, index: Any, flags: Any) -> Any:
+    def __call__(self, index: Any, flags: Any, digest: Any) -> tuple[Any, Any]:
         b, columns, values = self._b, self._program.columns, []
         self._index, self._flags, self._mask = index, flags, None
         if self._end:
@@ -86,11 +89,10 @@ class Body:
             bits = self._narrow(value, kind)
             if action != "store":
                 self._test_finite(bits, kind)
-            if action == "compare":
-                self._flag(b.icmp_unsigned("!=", bits, self._load(address, WORDS[kind])), DIFFERS)
-            else:
+                digest = b.add(digest, self._digest(bits, address))
+            if action != "compare":
                 self._store(bits, address)
-        return self._flags
+        return self._flags, digest
 
     def constant(self, kind: Any, value: float) -> Any:
         return self._vector(kind)([value] * self.lanes)
@@ -141,6 +143,26 @@ class Body:
         exponent = self.constant(bits.type.element, _EXPONENTS[dtype])
         self._flag(self._b.icmp_unsigned("==", self._b.and_(bits, exponent), exponent), NOT_FINITE)
 
+    def _digest(self, bits: Any, address: Any) -> Any:
+        """Terms of a sum, so threads may share the work in any way. Each depends on its address.
+
+        A term changes whenever one 32-bit word does. Several changes cancel only by a rare chance.
+        """
+        b, word, width = self._b, functools.partial(self.constant, I32), bits.type.element.width
+        lanes = self._vector(I32)([i * width // 8 * _SCATTER % 2**32 for i in range(self.lanes)])
+        key = b.add(self._spread(b.mul(b.ptrtoint(address, I32), I32(_SCATTER))), lanes)
+        halves = [b.lshr(bits, self.constant(I64, 32)), bits] if width == 64 else [bits]
+        total = self.constant(I64, 0)
+        for half in halves:
+            key = b.add(key, word(4 * _SCATTER % 2**32))
+            stirred = b.xor((b.trunc if width == 64 else b.zext)(half, key.type), key)
+            # With a single turn, changes of sign could cancel.
+            for _ in range(2):
+                stirred = b.mul(b.xor(stirred, b.lshr(stirred, word(16))), word(_STIR))
+            factors = b.xor(stirred, b.lshr(stirred, word(15))), b.or_(key, word(1))
+            total = b.add(total, b.mul(*(b.zext(each, total.type) for each in factors)))
+        return total
+
     def _apply(self, name: str, operands: list[Any]) -> Any:
         if name in _INSTRUCTIONS:
             return getattr(self._b, _INSTRUCTIONS[name])(*operands)
@@ -148,7 +170,10 @@ class Body:
         return self._call(function, self._real, operands)
 
     def _prefetch(self) -> None:
+        unread = {column for column, _, action in self._program.results if action == "compare"}
         for column, kind in enumerate(self._program.columns):
+            if column in unread and not isinstance(kind, Bits):
+                continue
             size = kind.nbytes(BLOCK) if isinstance(kind, Bits) else self.lanes * kind.itemsize
             for line in range(0, size, _CACHE_LINE):
                 ahead = self._pointer(self._address(column), I8, _PREFETCH_BYTES + line)

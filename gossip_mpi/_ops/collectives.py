@@ -140,9 +140,11 @@ def broadcast(link: Link, x: Tensor, root: int) -> Steps:
 
 def reduce(parts: Sequence[Tensor], op: str, out: Tensor, count: int) -> None:
     total = out if out.dtype == wide(out.dtype) else torch.empty_like(out, dtype=torch.float32)
-    total.copy_(parts[0])
-    for part in parts[1:]:
-        REDUCTIONS[op](total, part, out=total)
+    first, *others = parts
+    # A copy is one more pass over memory, so it is made only to widen.
+    so_far = first if others and first.dtype == total.dtype else total.copy_(first)
+    for part in others:
+        so_far = REDUCTIONS[op](so_far, part, out=total)
     if op == "mean":
         total /= count
     out.copy_(total)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -51,7 +52,8 @@ class Arithmetic:
         self._gradients = Gradients(rule, agent, plan.sharing, idle=idle, factor=factor)
         self.values = rule.step_values(agent)
         shared = {**agent.memory, "step": agent.step, **self.values}
-        alike = weight, factor, self._gradients.are_whole, bool(method.schedule.delay)
+        delayed = bool(method.schedule.delay)
+        alike = weight, factor, self._gradients.are_whole, delayed, method.wire.plain
         self._settings = [
             Setting(rule, {"rate_factor": by} | method.read_group(group) | shared, *alike)
             for group, by in zip(agent.param_groups, rate.of_groups(state, method), strict=True)
@@ -59,11 +61,8 @@ class Arithmetic:
         # Parameters that `finish` leaves out, and the flags that any rank has raised for each.
         self.left_out: Collection[Tensor] = ()
         self.flags = b""
-        # Whether its messages are computed again, and tested only then.
-        self.provisional = False
         # What the rule has written to `v.new_g`.
         self.new_gradients: dict[Tensor, Tensor] = {}
-        self._lent: set[int] = set()
         # Where ranks are kept equal, the parameters that no rank has used.
         self._idle: set[Tensor] | None = None
         # State that is made for a message stays here, since only `finish` may change any.
@@ -103,10 +102,10 @@ class Arithmetic:
 
     def after_send(self, bucket: Bucket, sent: Flat) -> None:
         torch.autograd.graph.increment_version([piece.param for piece in bucket.pieces])
-        self._run("after_send", bucket, Inputs(sent, []), {})
+        self._run("after_send", bucket, Inputs(sent, []), {}, Flags())
 
-    def message(self, bucket: Bucket, z: Flat, *, compare: bool = False) -> Flags:
-        return self._run("compare" if compare else "write", bucket, None, {Operand.NEXT: z})
+    def message(self, bucket: Bucket, z: Flat, flags: Flags, *, compare: bool = False) -> None:
+        self._run("compare" if compare else "write", bucket, None, {Operand.NEXT: z}, flags)
 
     def finish(self, bucket: Bucket, inputs: Inputs | None, z: Flat | None = None) -> Flags:
         # A loop that writes through pointers would hide the change from autograd's checks.
@@ -114,7 +113,7 @@ class Arithmetic:
         flats: dict[Hashable, Flat] = {} if z is None else {Operand.NEXT: z}
         if inputs and overrides(self._rule, "whole_mixed"):
             flats[Operand.MIXED] = self._whole_mixed(bucket, inputs)
-        return self._run("finish" if z is None else "relay", bucket, inputs, flats)
+        return self._run("finish" if z is None else "relay", bucket, inputs, flats, Flags())
 
     def finish_alone(self, buckets: Sequence[Bucket]) -> None:
         for bucket in buckets:
@@ -124,7 +123,7 @@ class Arithmetic:
         """Wz, after the rule's hook has seen each tensor of it."""
         parts = len(self._rule.message_parts)
         mixed = torch.zeros(parts, bucket.length, dtype=wide(bucket.dtype), device=bucket.device)
-        self._run("mix", bucket, inputs, {Operand.MIXED: mixed.view(-1)})
+        self._run("mix", bucket, inputs, {Operand.MIXED: mixed.view(-1)}, Flags())
         for piece in bucket.pieces:
             shape = piece.of(piece.param).shape
             tensors = [part[piece.start :][: piece.length].view(shape) for part in mixed]
@@ -135,15 +134,21 @@ class Arithmetic:
         return mixed.view(-1)
 
     def _run(
-        self, job: values.Job, bucket: Bucket, inputs: Inputs | None, flats: dict[Hashable, Flat]
+        self,
+        job: values.Job,
+        bucket: Bucket,
+        inputs: Inputs | None,
+        flats: dict[Hashable, Flat],
+        flags: Flags,
     ) -> Flags:
         """`flats` are the operands that are as long as the bucket's message."""
-        weights, theirs = None, None
+        weights = theirs = own_place = None
         if inputs:
             weights = tuple(weight for weight, _ in inputs.sources)
             flats[Operand.OWN] = inputs.own
             flats.update(enumerate(flat for _, flat in inputs.sources))
             theirs = flats[0].dtype if weights else None
+            own_place = next((i for i in range(len(weights)) if flats[i] is inputs.own), None)
         own = flats.get(Operand.OWN, flats.get(Operand.NEXT))
         wire = bucket.dtype if own is None else own.dtype
         columns = partial(self._column, bucket, flats, job in values.STORING)
@@ -156,9 +161,8 @@ class Arithmetic:
             unused, relative = is_idle(piece.param), bool(references) and piece.param in references
             idle = unused if self._idle is None else piece.param in self._idle
             runs.setdefault((piece.group, idle, unused, relative), []).append(piece)
-        flags = Flags(wanted=not self.provisional)
         for run, pieces in runs.items():
-            case = Case(job, *run, bucket.dtype, bucket.device, wire, weights, theirs)
+            case = Case(job, *run, bucket.dtype, bucket.device, wire, weights, theirs, own_place)
             if not (known := self._passes.get(case)):
                 function = partial(values.compute, self._settings[case.group], case)
                 known = self._passes[case] = Pass(function, bucket, columns)
@@ -195,12 +199,17 @@ class Arithmetic:
                 new is None
                 or new.is_sparse
                 or new.dtype != param.dtype
-                or new.data_ptr() in self._lent
+                or self._holders[new.data_ptr()] > 1
             ):
                 new = torch.zeros_like(param)
             self.new_gradients[param] = new
-            self._lent.add(new.data_ptr())
         return new
+
+    @cached_property
+    def _holders(self) -> Counter[int]:
+        """How many parameters have their gradient at each address."""
+        grads = (param.grad for param in self._layout.params)
+        return Counter(g.data_ptr() for g in grads if g is not None and not g.is_sparse)
 
 
 def _itself(param: Tensor) -> Tensor:

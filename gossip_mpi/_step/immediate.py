@@ -109,7 +109,6 @@ class Immediate(Way):
                 one = torch.ones((), device=ready[0].device)
                 factor = gradients.unscaling_factor(scaler.scale(one))
             self._provisional = wiring.bind(plan, factor=factor)
-            self._provisional.provisional = True
         with wiring.guarded():
             opened = exchange.open(method.schedule.turn(step))
             if not (opened.gains_from_early or method.overlap == "force"):

@@ -55,29 +55,27 @@ class Snapshot:
         messages = []
         for bucket in buckets:
             data = torch.zeros(wire.nbytes(bucket), dtype=torch.uint8, device=bucket.device)
-            writer.message(bucket, z := wire.blank(bucket, data))
+            writer.message(bucket, z := wire.blank(bucket, data), Flags())
             wire.seal(bucket, z, data)
             self._keep(bucket, wire.numbers(bucket, data))
             messages.append((bucket, wire.read(bucket, data)))
         self.fragments.add(fragment)
         return messages
 
-    def message(self, bucket: Bucket, z: Flat, *, compare: bool = False) -> Flags:
+    def message(self, bucket: Bucket, z: Flat, flags: Flags, *, compare: bool = False) -> None:
         """Writes the stored copies into z, in place of the message that the rule would compute."""
 
         def copy(frame: Frame) -> None:
             frame.emit("z", frame.read("copy", widened=True), compare=compare)
 
-        flags = Flags()
         if not bucket.pieces:
-            return flags
+            return
         param = bucket.pieces[0].param
         for part in range(len(self._parts(param))):
             copies = Shaped(lambda p, i=part: self._parts(p)[i], self.copies[param].dtype)  # type: ignore[misc]
             into = z[part * bucket.length : (part + 1) * bucket.length]
             columns: Any = {"z": into, "copy": copies}.__getitem__
             Pass(copy, bucket, columns).run(bucket, bucket.pieces, columns, flags)
-        return flags
 
     def _parts(self, param: Tensor) -> Tensor:
         return self.copies[param].view(-1, *param.shape)

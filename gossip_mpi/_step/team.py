@@ -233,7 +233,7 @@ class Ranks(Team):
             topology = Weighted(topology, list(self.weights))
         if topology is None and owners.serves(layout, wire, self.size):
             return owners.OwnersMixer(layout, wire, errors)
-        if topology is None and wire.plain and not (share and self._reads_all(layout, wire)):
+        if topology is None and wire.plain and not self._reads_all(layout, wire, share=share):
             between = get("complete", 1)
         elif isinstance(topology, Hierarchical) and topology._local_size > 1 and wire.in_place:
             between = topology._between
@@ -243,13 +243,15 @@ class Ranks(Team):
             return nccl.NcclMixer(layout, wire, between, group, delayed=delayed)
         return GroupMixer(layout, wire, between, share=share)
 
-    def _reads_all(self, layout: Layout, wire: Wire) -> bool:
-        """Whether reading every rank's message in place beats the two waits of an all-reduce."""
+    def _reads_all(self, layout: Layout, wire: Wire, *, share: bool) -> bool:
+        """Whether reading every rank's message beats the two waits of an all-reduce."""
         buckets = layout.buckets
-        in_reach = self.on_one_host and not staging.forced()
+        in_reach = share and self.on_one_host and not staging.forced()
+        small = self.size * sum(map(wire.nbytes, buckets)) <= _READ_ALL_BYTES
         # An all-reduce rounds the mean to 16 bits too, and results must not depend on the hosts.
         alike = all(b.device.type == "cpu" and wire.dtype(b.dtype).itemsize > 2 for b in buckets)
-        return in_reach and alike and self.size * sum(map(wire.nbytes, buckets)) <= _READ_ALL_BYTES
+        # Two ranks send as many bytes either way.
+        return alike and (self.size == 2 or (in_reach and small))
 
     def start(self) -> None:
         """All ranks have built the optimizer, so they give its rounds the same name."""

@@ -37,6 +37,8 @@ class Case(NamedTuple):
     # The sources' weights and the dtype of their messages, or None if nothing has come.
     weights: tuple[float, ...] | None
     theirs: Kind | None
+    # In an exact mean, the place of this rank's own message among the sources.
+    own_place: int | None
 
 
 class Setting(NamedTuple):
@@ -50,12 +52,13 @@ class Setting(NamedTuple):
     has_whole_gradients: bool
     # Whether `after_send` has run in an earlier step.
     delayed: bool
+    # Whether the wire carries each number by itself, at most rounded.
+    plain_wire: bool
 
 
 def compute(setting: Setting, case: Case, frame: Frame) -> None:
     rule, v = setting.rule, _Values(frame, setting, case)
     parts, follows = range(len(rule.message_parts)), rule.runs_when_idle or not case.idle
-    model = rule.message_parts.index("model") if "model" in rule.message_parts else None
     if case.job == "mix":
         for part in parts:
             frame.emit((Operand.MIXED, part), v._mixed(part), compare=False)
@@ -68,19 +71,14 @@ def compute(setting: Setting, case: Case, frame: Frame) -> None:
             if case.weights is not None and not setting.delayed:
                 rule.after_send(v)
             rule.finish(v, bundle([*map(v._pull, parts)]) if rule.reads_pull else None)
-        elif model is not None and case.weights:
+        elif (model := _model_part(rule)) is not None and case.weights:
             v.x.add_(v._pull(model))
     if case.job in STORING:
         for name, operand in v._stored.items():
             if name in vars(v):
                 frame.store(operand, vars(v)[name])
     if case.job in ("write", "compare", "relay"):
-        z = [frame.zeros() for _ in parts]
-        if follows:
-            rule.message(v, bundle(z))
-        elif model is not None:
-            z[model].copy_(v.x)
-        for part, value in enumerate(z):
+        for part, value in enumerate(v._message(idle=case.idle)):
             reference = v._reference(part)
             relative = value if reference is None else value - reference
             relative = relative if setting.weight == 1 else relative * setting.weight
@@ -89,6 +87,10 @@ def compute(setting: Setting, case: Case, frame: Frame) -> None:
 
 def bundle(parts: list[Tensor]) -> Any:
     return parts[0] if len(parts) == 1 else tuple(parts)
+
+
+def _model_part(rule: Rule) -> int | None:
+    return rule.message_parts.index("model") if "model" in rule.message_parts else None
 
 
 class _Values:
@@ -139,8 +141,23 @@ class _Values:
         setattr(self, name, value)
         return value
 
+    def _message(self, *, idle: bool) -> list[Tensor]:
+        rule = self._rule
+        z = [self._frame.zeros() for _ in rule.message_parts]
+        if rule.runs_when_idle or not idle:
+            rule.message(self, bundle(z))
+        elif (model := _model_part(rule)) is not None:
+            z[model].copy_(self.x)
+        return z
+
     def _part(self, message: Operand | int, part: int) -> Tensor:
-        return self._frame.read((message, part), widened=True)
+        frame, setting, case = self._frame, self._setting, self._case
+        as_computed = setting.plain_wire and case.wire == case.dtype and not case.relative
+        is_current = case.job == "finish" and not setting.delayed and setting.weight == 1
+        if message in (Operand.OWN, case.own_place) and as_computed and is_current and frame.fused:
+            # The loop reads the message's operands anyway, and arithmetic is cheaper than memory.
+            return _Values(frame, setting, case)._message(idle=case.unused)[part]
+        return frame.read((message, part), widened=True)
 
     def _own(self, part: int) -> Tensor:
         if part not in self._decoded:

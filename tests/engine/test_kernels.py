@@ -117,16 +117,40 @@ def three_threads(monkeypatch):
 def test_each_place_is_written_tested_and_compared(length, wire, three_threads):
     rows, memory = torch.rand(1, length), torch.full([length + 2], 7, dtype=wire)
 
-    def flags(rows, compare):
-        found = through_a_pass(torch.neg, rows, rows.dtype, memory[1:-1], compare)[1]
-        return found.finite, found.differs
+    written = through_a_pass(torch.neg, rows, rows.dtype, memory[1:-1])[1]
 
-    assert flags(rows, False) == flags(rows, True) == (True, False)
+    def compared(rows):
+        found = through_a_pass(torch.neg, rows, rows.dtype, memory[1:-1], compare=True)[1]
+        return found.finite, found.repeats(written)
+
+    assert written.finite and compared(rows) == (True, True)
     for place in range(length):
         for value in 2.0, inf, nan:
             changed = rows.index_fill(1, torch.tensor(place), value)
-            assert flags(changed, True) == (value == 2, True)
+            assert compared(changed) == (value == 2, False)
     assert memory.tolist() == [7, *(-rows[0]).to(wire).tolist(), 7]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("pattern", ["ones", "two values", "random"])
+def test_edits_that_keep_sums_and_norms_change_the_digest(pattern, dtype):
+    real = torch.promote_types(dtype, torch.float32)
+    x = operands(real, 4096)[0, :4000].to(dtype).to(real)
+    x = {"ones": torch.ones_like(x), "two values": x.sign(), "random": x}[pattern]
+    out, places = torch.empty_like(x, dtype=dtype), torch.arange(len(x))
+    edits = [x, -x, x / 2, x.flip(0), x.sort().values, x * 0]
+    for gap in 1, 2, 16, 32, 1024:
+        edits += [x.roll(gap), torch.where(places % (2 * gap) < gap, x, -x)]
+        edits += [x * (1 - 2 * ((places == i) | (places == i + gap))) for i in range(40)]
+    digests = {through_a_pass(torch.clone, edit[None], real, out)[1]._digest for edit in edits}
+    assert len(digests) == len({edit.numpy().tobytes() for edit in edits})
+
+
+def test_a_digest_is_the_same_on_any_number_of_threads(request):
+    rows, out = torch.rand(1, 1001), torch.empty(1001)
+    written = through_a_pass(torch.neg, rows, rows.dtype, out)[1]
+    request.getfixturevalue("three_threads")
+    assert through_a_pass(torch.neg, rows, rows.dtype, out, compare=True)[1].repeats(written)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -146,7 +170,7 @@ def test_packing_gives_torchs_bytes_and_can_be_repeated(length, bits, dtype, thr
         compiled = Pass(compute, bucket, columns)
         compiled.run(bucket, bucket.pieces, columns, flags := Flags())
         assert compiled._program
-        return flags.finite, flags.differs
+        return flags.finite, not flags.repeats(Flags())
 
     def blank():
         return Packed(torch.zeros(bits.nbytes(padded), dtype=torch.uint8), bits)

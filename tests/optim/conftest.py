@@ -1,6 +1,7 @@
 import pytest
 
 from gossip_mpi._engine import layout
+from gossip_mpi._engine.mixer import RankMixer
 
 
 @pytest.fixture(autouse=True)
@@ -21,3 +22,9 @@ def even_steps(request):
     before = world().steps_taken
     yield
     world().steps_taken = before
+
+
+@pytest.fixture
+def odd_ranks_write_aside(monkeypatch):
+    """They write early messages on another thread, as ranks on a fast link do."""
+    monkeypatch.setattr(RankMixer, "writes_aside", lambda mixer, _: mixer.world.rank % 2)

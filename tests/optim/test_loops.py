@@ -26,7 +26,11 @@ from tests.optim.table import (
     train,
 )
 
-pytestmark = [pytest.mark.mpi, pytest.mark.ranks(3)]
+pytestmark = [
+    pytest.mark.mpi,
+    pytest.mark.ranks(3),
+    pytest.mark.usefixtures("odd_ranks_write_aside"),
+]
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH)

@@ -16,7 +16,11 @@ from gossip_mpi._job.runtime import world
 from gossip_mpi._transport import streams
 from tests.optim.table import ADAMW, assert_close, mlp, ours
 
-pytestmark = [pytest.mark.mpi, pytest.mark.ranks(3)]
+pytestmark = [
+    pytest.mark.mpi,
+    pytest.mark.ranks(3),
+    pytest.mark.usefixtures("odd_ranks_write_aside"),
+]
 
 MODEL_BYTES = 8 * (7 * 24 + 25 * 20 + 21 * 3)
 

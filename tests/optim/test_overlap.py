@@ -10,10 +10,21 @@ import torch
 from torch.profiler import profile
 
 import gossip_mpi as gm
-from gossip_mpi._engine import layout
+from gossip_mpi._engine import layout, native
+from gossip_mpi._engine.mixer import RankMixer
 from gossip_mpi._job.runtime import world
 from gossip_mpi._transport import shared
-from tests.optim.table import SYNCHRONOUS, TABLE, assert_close, loss_of, mlp, ours, reference, train
+from tests.optim.table import (
+    EARLY,
+    SYNCHRONOUS,
+    TABLE,
+    assert_close,
+    loss_of,
+    mlp,
+    ours,
+    reference,
+    train,
+)
 
 pytestmark = [pytest.mark.mpi, pytest.mark.ranks(2)]
 
@@ -91,6 +102,32 @@ def test_on_a_fast_link_the_progress_thread_starts_the_sends_of_backward(monkeyp
         assert not fast or senders == [world().thread]
         opt.step()
     assert all(map(torch.equal, *(model.parameters() for model in models)))
+
+
+@pytest.mark.parametrize("name", [NAME, "AverageGradients"])
+def test_backward_goes_on_while_a_message_is_written_aside_from_memory_that_is_dropped(
+    name, monkeypatch
+):
+    monkeypatch.setattr(RankMixer, "writes_aside", lambda *_: True)
+    model, expected, queued, go = mlp(), mlp(), [], threading.Event()
+    opt = ours(name, model.parameters(), **EARLY)
+
+    def replace_the_first_gradients(_):
+        queued.extend(flags for flags in exchange.sent.values() if not flags.query())
+        for param in model[4].parameters():
+            param.grad.data, param.data = param.grad.clone(), param.detach().clone()
+        junk = [torch.full_like(param, torch.nan) for param in [*model[4].parameters()] * 8]
+        go.set()
+        for flags in queued:
+            flags.join()
+        del junk
+
+    (exchange,) = opt._stepper.wiring.connection.exchanges
+    model[0].bias.register_hook(replace_the_first_gradients)
+    native.side_thread().submit(go.wait, 30)
+    train(model, opt, [0])
+    assert queued and not exchange.resent
+    assert_close(model, train(expected, reference(name, expected.parameters()), [0]))
 
 
 def test_a_scaler_that_is_passed_in_keeps_the_overlap():
