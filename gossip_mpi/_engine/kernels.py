@@ -8,6 +8,9 @@ and operations that `symbols.py` cannot record.
 from __future__ import annotations
 
 import cmath
+import itertools
+import math
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future
 from functools import partial
@@ -18,6 +21,7 @@ from torch import Tensor
 
 from gossip_mpi._engine import native, strides
 from gossip_mpi._engine.layout import Bucket, Piece
+from gossip_mpi._engine.native import Findings
 from gossip_mpi._engine.packing import BLOCK, Flat, Packed
 from gossip_mpi._engine.symbols import Recording, Symbol
 from gossip_mpi._engine.vector import DIFFERS, FLAG_BITS, NOT_FINITE, Program
@@ -50,6 +54,9 @@ class Frame(Protocol):
     def store(self, name: Hashable, value: Tensor) -> None:
         """Keeps what was done in place to `value`, which is what `read` gave."""
 
+    def measure(self, name: Hashable, value: Tensor) -> None:
+        """Sums the squares of what was stored, where that needs no further pass."""
+
     def emit(self, name: Hashable, value: Tensor, *, compare: bool) -> None:
         """Rounds a message into a flat operand, or compares it with that, and tests for finite."""
 
@@ -64,6 +71,8 @@ class Flags:
         """
         self.bits, self.wanted, self._aside = 0, wanted, aside
         self.on_device: list[Tensor] = []
+        # For each parameter the sum of the squares that were measured, or NaN if that is not known.
+        self.squares: dict[Tensor, float] = defaultdict(float)
         self._digest = 0
         self._running: list[Future[None]] = []
 
@@ -75,14 +84,15 @@ class Flags:
         """Whether this pass, which compared, came to the message that an earlier one wrote."""
         return not self.bits & DIFFERS and self._digest == written._digest
 
-    def run(self, loop: Callable[[], list[int]], memory: object) -> None:
-        """`memory` is kept alive for as long as the loop runs."""
+    def run(self, loop: Callable[[], Findings], memory: object, measured: list[Tensor]) -> None:
+        """`memory` is kept alive meanwhile. If the loop measures, give its rows' parameters."""
 
         def take(_: object) -> None:
-            for result in loop():
-                digest, bits = divmod(result, 1 << FLAG_BITS)
-                self.bits |= bits
-                self._digest = (self._digest + digest) % (1 << 64 - FLAG_BITS)
+            found = loop()
+            self.bits |= found.flags
+            self._digest = (self._digest + found.digest) % (1 << 64 - FLAG_BITS)
+            for param, total in zip(itertools.cycle(measured), found.squares):
+                self.squares[param] += total
 
         if self._aside:
             self._running.append(native.side_thread().submit(take, memory))
@@ -157,13 +167,13 @@ class Pass:
         """Returns the pieces that the loop cannot address."""
         # A loop that runs aside outlasts this call, and a tensor may get other memory meanwhile.
         held: list[Any] = [*map(columns, self._names)]
-        operands, rows, others = [*map(_operand, held)], [], []
+        operands, rows, params, others = [*map(_operand, held)], [], [], []
         for piece in pieces:
             row = [piece.length]
             for give, base, dtype, size in operands:
                 if not give:
                     row.append(base + int(piece.start * size))
-                elif _addressable(tensor := give(piece.param), dtype, piece):
+                elif addressable(tensor := give(piece.param), dtype, piece.offset + piece.length):
                     row.append(tensor.data_ptr() + piece.offset * size)
                     held.append(tensor.untyped_storage())
                 else:
@@ -171,7 +181,9 @@ class Pass:
                     break
             else:
                 rows += row
-        flags.run(partial(native.run, program, rows, self._numbers), held)
+                params.append(piece.param)
+        measures = any(action == "measure" for _, _, action in program.results)
+        flags.run(partial(native.run, program, rows, self._numbers), held, params * measures)
         return others
 
 
@@ -184,13 +196,14 @@ def _operand(column: Flat | Shaped) -> tuple[Any, int, Any, Any]:
     return None, column.data_ptr(), column.dtype, column.itemsize
 
 
-def _addressable(tensor: Tensor, dtype: torch.dtype, piece: Piece) -> bool:
+def addressable(tensor: Tensor, dtype: torch.dtype, count: int) -> bool:
+    """Whether a loop finds so many of its numbers one after the other."""
     return (
         type(tensor) in _PLAIN
         and tensor.dtype is dtype
         and tensor.is_cpu
         and tensor.is_contiguous()
-        and tensor.numel() >= piece.offset + piece.length
+        and tensor.numel() >= count
     )
 
 
@@ -230,6 +243,9 @@ class _Symbols(Recording):
         if self.nodes[value.at] != ("load", self._column(name)):
             self.results.append((self._column(name), value.at, "store"))
 
+    def measure(self, name: Hashable, value: Symbol) -> None:
+        self.results.append((self._column(name), value.at, "measure"))
+
     def emit(self, name: Hashable, value: Symbol, *, compare: bool) -> None:
         self.results.append((self._column(name), value.at, "compare" if compare else "emit"))
 
@@ -266,6 +282,9 @@ class _Tensors:
         parts = self._parts(self._columns(name))
         if value.data_ptr() != parts[0].data_ptr():
             strides.copy_into(parts, value.split(self._lengths))
+
+    def measure(self, name: Hashable, value: Tensor) -> None:
+        self._flags.squares.update((piece.param, math.nan) for piece in self._block)
 
     def emit(self, name: Hashable, value: Tensor, *, compare: bool) -> None:
         column: Any = self._columns(name)

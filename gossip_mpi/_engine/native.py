@@ -12,20 +12,21 @@ import functools
 import os
 import platform
 import threading
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 import torch
 from llvmlite import ir
 
 from gossip_mpi._engine.packing import BLOCK, Bits, Kind
-from gossip_mpi._engine.vector import FLAG_BITS, I32, I64, REALS, WORDS, Body, Program
+from gossip_mpi._engine.vector import F64, FLAG_BITS, I32, I64, REALS, WORDS, Body, Program
 
 _LANES = 16
 # Below this many numbers for each, another thread costs more than it gains.
 _NUMBERS_PER_THREAD = 1 << 17
-_SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 5)
+_SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 6)
 # LLVM's context is global, and gradient hooks may run on other threads.
 _compiling = threading.Lock()
 
@@ -52,22 +53,34 @@ def reads(dtype: Kind) -> bool:
     return dtype in WORDS or isinstance(dtype, Bits)
 
 
-def run(program: Program, rows: list[int], numbers: list[float]) -> list[int]:
-    """`rows` is a table, with a length and then the address of each column in each row.
+class Findings(NamedTuple):
+    flags: int
+    digest: int
+    # The sums of what was measured, for each thread in turn and for each row.
+    squares: Sequence[float]
 
-    It returns each thread's result.
-    """
+
+def run(program: Program, rows: list[int], numbers: list[float]) -> Findings:
+    """`rows` is a table, with a length and then the address of each column in each row."""
     loop, width = _compiled(program)[0], 1 + len(program.columns)
-    table, arguments = array.array("q", rows), array.array("d", numbers)
+    count = len(rows) // width
     parts = max(1, min(torch.get_num_threads(), sum(rows[::width]) // _NUMBERS_PER_THREAD))
-    call = table.buffer_info()[0], len(rows) // width, arguments.buffer_info()[0], parts
+    arrays = (
+        array.array("q", rows),
+        array.array("d", numbers),
+        array.array("d", [0]) * (parts * count),
+    )
+    table, arguments, sums = (each.buffer_info()[0] for each in arrays)
+    call = table, count, arguments, sums, parts
     others = [_pool(torch.get_num_threads()).submit(loop, *call, part) for part in range(1, parts)]
     try:
-        own = loop(*call, 0)
+        digest, flags = divmod(loop(*call, 0), 1 << FLAG_BITS)
     finally:
         # The other threads use the table and the tensors until they end.
-        theirs = [other.result() for other in others]
-    return [own, *theirs]
+        theirs = [divmod(other.result(), 1 << FLAG_BITS) for other in others]
+    for more, raised in theirs:
+        digest, flags = digest + more, flags | raised
+    return Findings(flags, digest, arrays[-1])
 
 
 @functools.cache
@@ -104,11 +117,11 @@ def _compiled(program: Program) -> tuple[Any, Any]:
 
 
 def _module(program: Program) -> ir.Module:
-    """`loop(table, rows, numbers, parts, part)` does that part of each row."""
+    """`loop(table, rows, numbers, sums, parts, part)` does that part of each row."""
     module = ir.Module()
     module.triple = llvm.get_process_triple()
-    function = ir.Function(module, ir.FunctionType(I64, [I64] * 5), "loop")
-    table, rows, numbers, parts, part = function.args
+    function = ir.Function(module, ir.FunctionType(I64, [I64] * 6), "loop")
+    table, rows, numbers, sums, parts, part = function.args
     b = ir.IRBuilder(function.append_basic_block())
 
     def load(address: Any, index: Any, kind: Any) -> Any:
@@ -131,7 +144,7 @@ def _module(program: Program) -> ir.Module:
         return values
 
     count = sum(node[0] == "number" for node in program.nodes)
-    given = [load(numbers, I64(i), ir.DoubleType()) for i in range(count)]
+    given = [load(numbers, I64(i), F64) for i in range(count)]
     width, after = 1 + len(program.columns), b.add(part, I64(1))
     packs = any(isinstance(kind, Bits) for kind in program.columns)
     lanes = BLOCK if packs else _LANES
@@ -147,11 +160,14 @@ def _module(program: Program) -> ir.Module:
         end = b.select(b.icmp_signed("==", after, parts), length, tail)
         bulk = Body(b, program, lanes, addresses, given)
         rest = Body(b, program, lanes if masks else 1, addresses, given, end if masks else None)
+        total = F64(0)
         for body, start, stop in (bulk, first, tail), (rest, tail, end):
-            nothing = body.constant(I32, 0), body.constant(I64, 0)
-            found, terms = repeat(start, stop, body.lanes, nothing, body)
+            nothing = body.constant(I32, 0), body.constant(I64, 0), body.constant(F64, 0)
+            found, terms, squares = repeat(start, stop, body.lanes, nothing, body)
             flags = b.or_(flags, body.reduce("or", found))
             digest = b.add(digest, body.reduce("add", terms))
+            total = b.fadd(total, body.reduce("fadd", squares))
+        b.store(total, b.gep(b.inttoptr(sums, F64.as_pointer()), [b.add(b.mul(part, rows), index)]))
         return flags, digest
 
     flags, digest = repeat(I64(0), rows, 1, (I32(0), I64(0)), row)

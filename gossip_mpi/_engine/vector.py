@@ -17,7 +17,7 @@ NOT_FINITE, DIFFERS, FLAG_BITS = 1, 2, 2
 I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
 REALS = {torch.float32: ir.FloatType(), torch.float64: ir.DoubleType()}
 WORDS = {torch.float16: I16, torch.bfloat16: I16, torch.float32: I32, torch.float64: I64}
-_F32 = ir.FloatType()
+_F32, F64 = REALS.values()
 _EXPONENTS = {
     torch.float16: 0x1F << 10,
     torch.bfloat16: 0xFF << 7,
@@ -39,8 +39,9 @@ class Program(NamedTuple):
     dtype: torch.dtype
     columns: tuple[Kind, ...]
     nodes: tuple[Node, ...]
-    # A column, its node, and an action: "store", "emit" (store, test for finite and digest) or
-    # "compare" (test and digest). A packed column is small, so it is read in place of a digest.
+    # A column, its node, and an action: "store", "emit" (store, test for finite and digest),
+    # "compare" (test and digest) or "measure" (sum the squares). A packed column is small, so
+    # "compare" reads it in place of a digest.
     results: tuple[tuple[int, int, str], ...]
 
 
@@ -59,7 +60,7 @@ class Body:
         self._real, self._end = self._vector(REALS[program.dtype]), end
         self._numbers = [self._spread(builder.fptrunc(n, self._real.element)) for n in numbers]
 
-    def __call__(self, index: Any, flags: Any, digest: Any) -> tuple[Any, Any]:
+    def __call__(self, index: Any, flags: Any, digest: Any, squares: Any) -> tuple[Any, ...]:
         b, columns, values = self._b, self._program.columns, []
         self._index, self._flags, self._mask = index, flags, None
         if self._end:
@@ -83,6 +84,10 @@ class Body:
             value, kind, address = values[node], columns[column], self._address(column)
             if self._mask:
                 value = b.select(self._mask, value, self._real(None))
+            if action == "measure":
+                value = b.fpext(value, squares.type)
+                squares = b.fadd(squares, b.fmul(value, value))
+                continue
             if isinstance(kind, Bits):
                 self._pack(value, address, kind, compare=action == "compare")
                 continue
@@ -92,14 +97,14 @@ class Body:
                 digest = b.add(digest, self._digest(bits, address))
             if action != "compare":
                 self._store(bits, address)
-        return self._flags, digest
+        return self._flags, digest, squares
 
     def constant(self, kind: Any, value: float) -> Any:
         return self._vector(kind)([value] * self.lanes)
 
     def reduce(self, name: str, vector: Any) -> Any:
-        function = f"llvm.vector.reduce.{name}.{_name(vector.type)}"
-        return self._call(function, vector.type.element, [vector])
+        function, kind = f"llvm.vector.reduce.{name}.{_name(vector.type)}", vector.type.element
+        return self._call(function, kind, [kind(0), vector] if name == "fadd" else [vector])
 
     def _vector(self, kind: Any) -> Any:
         return ir.VectorType(kind, self.lanes)

@@ -61,8 +61,9 @@ class Arithmetic:
         # Parameters that `finish` leaves out, and the flags that any rank has raised for each.
         self.left_out: Collection[Tensor] = ()
         self.flags = b""
-        # What the rule has written to `v.new_g`.
+        # What the rule has written to `v.new_g`, and the sums of its squares as in `Flags`.
         self.new_gradients: dict[Tensor, Tensor] = {}
+        self.squares: Counter[Any] = Counter()
         # Where ranks are kept equal, the parameters that no rank has used.
         self._idle: set[Tensor] | None = None
         # State that is made for a message stays here, since only `finish` may change any.
@@ -113,7 +114,9 @@ class Arithmetic:
         flats: dict[Hashable, Flat] = {} if z is None else {Operand.NEXT: z}
         if inputs and overrides(self._rule, "whole_mixed"):
             flats[Operand.MIXED] = self._whole_mixed(bucket, inputs)
-        return self._run("finish" if z is None else "relay", bucket, inputs, flats, Flags())
+        flags = self._run("finish" if z is None else "relay", bucket, inputs, flats, Flags())
+        self.squares.update(flags.squares)
+        return flags
 
     def finish_alone(self, buckets: Sequence[Bucket]) -> None:
         for bucket in buckets:

@@ -20,6 +20,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gossip_mpi._engine import norms
 from gossip_mpi._engine.layout import Bucket
 from gossip_mpi._ops.collectives import wide
 from gossip_mpi._step import agreement, gradients, meeting, shards
@@ -140,8 +141,8 @@ class InBackward(Immediate):
                 # An edit of a mean that was not final, such as clipping, is undone with it. A batch
                 # that was dropped or has gone wrong since stays so.
                 shards.refresh(mean.params)
-                norms = _norms(mean.params)
-                kept = (norms.isfinite() | (not mean.finite)) & ((norms != 0) | (mean.norms == 0))
+                now = norms.of_gradients(mean.params)
+                kept = (now.isfinite() | (not mean.finite)) & ((now != 0) | (mean.norms == 0))
                 self._take_back([*itertools.compress(mean.params, kept.tolist())])
             self._prepare()
             connection = self._connect()
@@ -161,9 +162,8 @@ class InBackward(Immediate):
             # As under DDP, so that every rank's GradScaler sees it, and all keep the same scale.
             new = {param: torch.full_like(param, math.nan) for param in params}
         wiring.local.set_gradients(params, new)
-        self._mean = _Mean(
-            params, _norms(params), all_finite, given if finite else None, had, waiting
-        )
+        sizes = norms.of_gradients(params, arithmetic.squares if all_finite else None)
+        self._mean = _Mean(params, sizes, all_finite, given if finite else None, had, waiting)
 
     def _conclude(
         self, words: list[Word], params: list[Tensor], *, idle: bool
@@ -206,10 +206,10 @@ class InBackward(Immediate):
             return Holds.OWN, 0.0
         if not mean.finite:
             return Holds.OVERFLOW if idle and not mean.waited else Holds.OWN, 0.0
-        norms, then = _norms(params), mean.norms
+        sizes, then = norms.of_gradients(params), mean.norms
         # Each place has its own weight, so that changes do not cancel.
-        places = torch.arange(1, len(norms) + 1, device=norms.device).sqrt()
-        now, before = torch.stack([(norms * places).sum(), then.sum().to(norms.device)]).tolist()
+        places = torch.arange(1, len(sizes) + 1, device=sizes.device).sqrt()
+        now, before = torch.stack([(sizes * places).sum(), then.sum().to(sizes.device)]).tolist()
         if mean.waited:
             return Holds.UNSEEN, now
         dropped = idle or not math.isfinite(now) or (before and not now)
@@ -218,8 +218,8 @@ class InBackward(Immediate):
     def _untouched(self, mean: _Mean) -> list[Tensor]:
         if all(param.grad is None for param in mean.params):
             return []
-        same = torch.isclose(_norms(mean.params), mean.norms, rtol=0, atol=0, equal_nan=True)
-        return [*itertools.compress(mean.params, same.tolist())]
+        same = norms.unchanged(norms.of_gradients(mean.params), mean.norms)
+        return [*itertools.compress(mean.params, same)]
 
     def _take_back(self, params: list[Tensor]) -> None:
         """Gives these parameters this rank's own gradients again, and forgets the mean."""
@@ -288,19 +288,3 @@ def _after_backward(reached: list[InBackward]) -> None:
                 if len(_ways) > 1:
                     wanted = min(word.wanted for word in way._listen(hear) if word.wanted)
             _ways[wanted].average(waiting=pending.pop(wanted, None) is None, idle=False)
-
-
-def _norms(params: list[Tensor]) -> Tensor:
-    """Of each gradient, in float64 on the first one's device. A missing one has 0."""
-    kinds: dict[object, dict[int, Tensor]] = {}
-    for place, param in enumerate(params):
-        if (grad := param.grad) is not None:
-            values = grad.coalesce().values() if grad.is_sparse else grad
-            kinds.setdefault((grad.device, grad.dtype), {})[place] = values
-    device = params[0].device if params else "cpu"
-    norms = [torch.zeros((), dtype=torch.float64, device=device)] * max(1, len(params))
-    for grads in kinds.values():
-        found = torch._foreach_norm([*grads.values()], 2, wide(next(iter(grads.values())).dtype))
-        for place, norm in zip(grads, torch.stack(found).to(device, torch.float64), strict=True):
-            norms[place] = norm
-    return torch.stack(norms)

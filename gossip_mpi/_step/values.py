@@ -77,6 +77,8 @@ def compute(setting: Setting, case: Case, frame: Frame) -> None:
         for name, operand in v._stored.items():
             if name in vars(v):
                 frame.store(operand, vars(v)[name])
+        if rule.mixes_in_backward and "new_g" in vars(v):
+            frame.measure(Operand.NEW_G, v.new_g)
     if case.job in ("write", "compare", "relay"):
         for part, value in enumerate(v._message(idle=case.idle)):
             reference = v._reference(part)
