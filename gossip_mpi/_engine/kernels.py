@@ -167,24 +167,36 @@ class Pass:
         """Returns the pieces that the loop cannot address."""
         # A loop that runs aside outlasts this call, and a tensor may get other memory meanwhile.
         held: list[Any] = [*map(columns, self._names)]
-        operands, rows, params, others = [*map(_operand, held)], [], [], []
+        operands, rows, params, others = [*map(_operand, held)], list[int](), [], []
+        end = None
         for piece in pieces:
-            row = [piece.length]
-            for give, base, dtype, size in operands:
-                if not give:
-                    row.append(base + int(piece.start * size))
-                elif addressable(tensor := give(piece.param), dtype, piece.offset + piece.length):
-                    row.append(tensor.data_ptr() + piece.offset * size)
-                    held.append(tensor.untyped_storage())
-                else:
-                    others.append(piece)
-                    break
-            else:
+            # A loop needs no temporaries, so it takes the pieces of one parameter as one row.
+            if end == (id(piece.param), piece.offset, piece.start):
+                rows[-1 - len(operands)] += piece.length
+            elif row := _row(piece, operands, held):
                 rows += row
                 params.append(piece.param)
+            else:
+                others.append(piece)
+                continue
+            end = id(piece.param), piece.offset + piece.length, piece.start + piece.length
         measures = any(action == "measure" for _, _, action in program.results)
         flags.run(partial(native.run, program, rows, self._numbers), held, params * measures)
         return others
+
+
+def _row(piece: Piece, operands: list[Any], held: list[Any]) -> list[int] | None:
+    """Its length and its address in each operand, whose memory is added to `held`."""
+    row, count = [piece.length], piece.param.numel()
+    for give, base, dtype, size in operands:
+        if not give:
+            row.append(base + int(piece.start * size))
+        elif addressable(tensor := give(piece.param), dtype, count):
+            row.append(tensor.data_ptr() + piece.offset * size)
+            held.append(tensor.untyped_storage())
+        else:
+            return None
+    return row
 
 
 def _operand(column: Flat | Shaped) -> tuple[Any, int, Any, Any]:
