@@ -95,7 +95,8 @@ def by_hosts(build, model, workload, **options):
 
 
 def alone(model, workload):
-    return Trainer(model, workload.optimizer(model.parameters(), fused=False), waits=False)
+    """The optimizer that DDP and the wrappers step, with no exchange."""
+    return Trainer(model, workload.optimizer(model.parameters()), waits=False)
 
 
 class NoUpdate:
@@ -140,7 +141,7 @@ CONTENDERS = {
     "compute": Contender(lambda model, _: Trainer(model, NoUpdate(model), waits=False)),
     "exchange": Contender(lambda model, _: Trainer(None, Exchange(model, 4))),
     "exchange-16": Contender(lambda model, _: Trainer(None, Exchange(model, 2))),
-    "torch": Contender(alone),
+    "alone": Contender(alone),
     "ddp": Contender(ddp, DDP_SETTINGS),
     "ddp-16": Contender(partial(ddp, half=True), DDP_SETTINGS),
     "decent-dp": Contender(decent_dp, tuple({"bucket_size_in_mb": size} for size in (1, 2, 4, 25))),

@@ -8,7 +8,7 @@ import math
 import step_time
 import testbed
 
-CONTENDERS = "compute exchange ddp decent-dp average-gradients decentlam with-combine"
+CONTENDERS = "compute alone exchange ddp decent-dp average-gradients decentlam with-combine"
 
 if __name__ == "__main__":
     parser = step_time.parser_for("fast_links", __doc__)

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import operator
 from statistics import median
 
 
@@ -10,7 +11,8 @@ def step_times(rows, run, stem):
     lines = []
     for title, group in settings:
         ms = {row["contender"]: median(row["step_ms"]) for row in group}
-        ddp = ms.get("ddp", ms.get("ddp-16"))
+        turns = {row["contender"]: row["step_ms"] for row in group}
+        ddp = turns.get("ddp", turns.get("ddp-16"))
         cells = []
         for row in group:
             name, times = row["contender"], row["step_ms"]
@@ -22,7 +24,8 @@ def step_times(rows, run, stem):
                     f"{ms[name]:.1f} ({min(times):.1f} to {max(times):.1f})",
                     f"{median(row['update_ms']):.1f}",
                     f"{median(row['cpu_ms']):.1f}",
-                    f"{ddp / ms[name]:.2f}" if ddp else "",
+                    # Round by round, since the machine's speed drifts.
+                    f"{median(map(operator.truediv, ddp, times)):.2f}" if ddp else "",
                     f"{ms[name] / limit:.2f}" if limit else "",
                     ", ".join(f"{key}={value}" for key, value in row["settings"].items()),
                 ]

@@ -23,10 +23,10 @@ class Workload(NamedTuple):
     # The arguments of SGD, or None for AdamW.
     sgd: dict | None = SGD
 
-    def optimizer(self, params, fused=True):
+    def optimizer(self, params):
         if self.sgd:
-            return torch.optim.SGD(params, **self.sgd, fused=fused or None)
-        return torch.optim.AdamW(params, 1e-3, fused=fused or None)
+            return torch.optim.SGD(params, **self.sgd, fused=True)
+        return torch.optim.AdamW(params, 1e-3, fused=True)
 
 
 def mlp(width, depth):
