@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 import torch
@@ -30,6 +31,14 @@ def find(params: Sequence[Tensor], name: Callable[[Tensor], str]) -> dict[Tensor
                     "of it in forward()."
                 )
     return aliases
+
+
+def overlapping(tensors: Sequence[Tensor]) -> set[Tensor]:
+    """Those whose range of addresses reaches into another's. It is quick where none is a view."""
+    storages = [tensor.untyped_storage().data_ptr() for tensor in tensors]
+    holders = Counter(storages)
+    views = [tensor for tensor, at in zip(tensors, storages, strict=True) if holders[at] > 1]
+    return {tensor for run in _runs(views) for tensor in run}
 
 
 def as_for(first: Tensor, alias: Tensor, values: Tensor) -> Tensor:

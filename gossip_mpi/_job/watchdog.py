@@ -66,7 +66,9 @@ class Watchdog:
     def _on_probe(self, source: int, path: list[Any], serial: int) -> None:
         world = self._world
         _, fields, (_, tag, sending), index = path[-1]
-        channel = world.channel_of(tag)
+        channel, left, waiting = world.channel_of(tag), world.left, world.waiting
+        # The rank's own thread adds work without the lock, before it waits or leaves.
+        world.progress.take_in()
         if channel and channel.posted[Route(source, tag, not sending)] > index:
             return
         if channel and channel.closed:
@@ -76,14 +78,14 @@ class Watchdog:
         elif tag in world.progress.tasks:
             self._tell(source, kind="held_up")
             self._follow(path, serial, Activity(*fields), [world.progress.tasks[tag][0]], tag)
-        elif world.left:
+        elif left:
             activity = Activity(*fields)
             self._fail(
                 path[-1:],
                 f"rank {source} waited in {activity.what} for rank {world.rank}, which has left "
                 f"the job after {world.steps_taken} optimizer steps. {activity.cure}",
             )
-        elif waiting := world.waiting:  # Read once, since the rank's own thread clears it.
+        elif waiting:
             self._tell(source, kind="held_up")
             self._follow(path, serial, *waiting, None)
 

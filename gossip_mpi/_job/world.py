@@ -85,8 +85,6 @@ class World(Place):
         try:
             if not all(item.done for item in items):
                 activity = Activity(activity) if isinstance(activity, str) else activity
-                # Or the watchdog would take a peer's wait for these for a part of a deadlock.
-                self.progress.take_in()
                 self.waiting = activity, list(items)
                 began = time.monotonic()
                 self._poller.block(*self.waiting, meanwhile)

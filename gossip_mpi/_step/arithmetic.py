@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gossip_mpi._engine import aliases
 from gossip_mpi._engine.kernels import Flags, Pass, Shaped
 from gossip_mpi._engine.layout import Bucket, Piece
 from gossip_mpi._engine.mixer import Inputs
@@ -198,21 +199,16 @@ class Arithmetic:
         """It overwrites this rank's gradient where it can, and so needs no memory of its own."""
         if (new := self.new_gradients.get(param)) is None:
             new = None if self._gradients.is_idle(param) else param.grad
-            if (
-                new is None
-                or new.is_sparse
-                or new.dtype != param.dtype
-                or self._holders[new.data_ptr()] > 1
-            ):
+            if new is None or new.is_sparse or new.dtype != param.dtype or new in self._overlapping:
                 new = torch.zeros_like(param)
             self.new_gradients[param] = new
         return new
 
     @cached_property
-    def _holders(self) -> Counter[int]:
-        """How many parameters have their gradient at each address."""
+    def _overlapping(self) -> set[Tensor]:
+        """Autograd may give several parameters views of one gradient, as after `torch.cat`."""
         grads = (param.grad for param in self._layout.params)
-        return Counter(g.data_ptr() for g in grads if g is not None and not g.is_sparse)
+        return aliases.overlapping([g for g in grads if g is not None and not g.is_sparse])
 
 
 def _itself(param: Tensor) -> Tensor:

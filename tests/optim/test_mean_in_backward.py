@@ -70,6 +70,20 @@ def test_a_loop_that_clips(parts, no_sync, weights):
     assert_close(model, expected)
 
 
+@pytest.mark.parametrize("order", ["abcd", "cdab", "bcda", "dcba"])
+def test_gradients_that_are_overlapping_views_of_one_tensor(order):
+    lengths = {"a": 10, "b": 30, "c": 40, "d": 40}
+    params = {name: nn.Parameter(torch.zeros(lengths[name]).double()) for name in order}
+    opt = ours("AverageGradients", params.values())
+    a, b, c, d = (params[name] for name in "abcd")
+    factors = torch.arange(40.0).double()
+    total = torch.cat([a, b]) + c.view(40) + d.view(40)
+    (total * factors * (1 + gm.rank())).sum().backward()
+    for mean in torch.cat([a.grad, b.grad]), c.grad, d.grad:
+        assert torch.equal(mean, 2 * factors)
+    opt.step()
+
+
 def test_auto_clips_the_mean_from_its_first_step():
     opt = ours("Auto", (model := mlp()).parameters())
     plain = ADAMW((expected := copy.deepcopy(model)).parameters())

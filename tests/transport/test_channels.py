@@ -80,6 +80,21 @@ def test_what_has_a_gate_is_posted_without_waiting_for_a_poll_and_keeps_its_plac
     assert in_time == [True] and inbox == [b"a", b"b", b"c"]
 
 
+def test_a_probe_counts_what_was_added_without_the_lock(ring, monkeypatch):
+    channel, ahead, behind = ring
+    gate, followed = SimpleNamespace(query=lambda: True), []
+    hop = [ahead, ["a test", ""], [gm.rank(), channel.first_tag, False], 0]
+    with world().progress.lock, monkeypatch.context() as patch:
+        thread = threading.Thread(target=channel.send, args=(b"a", ahead, 0, gate))
+        thread.start()
+        thread.join(30)
+        patch.setattr(world(), "waiting", (Activity("another call"), []))
+        patch.setattr(world().watchdog, "_follow", lambda path, *_: followed.append(path))
+        world().watchdog._on_probe(ahead, [hop], 1)
+    wait(channel.receive(inbox := bytearray(1), behind, 0))
+    assert (followed, inbox) == ([], b"a")
+
+
 @pytest.mark.parametrize(("length", "parts"), [(0, 1), (64, 1), (65, 2), (1000, 16)])
 def test_a_long_message_travels_in_parts(ring, monkeypatch, length, parts):
     channel, ahead, behind = ring
