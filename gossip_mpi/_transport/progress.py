@@ -116,7 +116,9 @@ class Progress:
             return bool(self._needing_polls or self._incoming or self._gated or working)
 
     def in_flight(self) -> list[Transfer]:
-        return list(dict.fromkeys(self._owners + self._gated))
+        with self.lock:
+            self.take_in()
+            return list(dict.fromkeys(self._owners + self._gated))
 
     def patience(self, now: float) -> float:
         """How long what is in flight can do without a poll."""
