@@ -25,6 +25,7 @@ _EXPONENTS = {
     torch.float64: 0x7FF << 52,
 }
 _INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "neg": "fneg"}
+_ORDERS = {"maximum": ">", "minimum": "<"}
 _INTRINSICS = {"fma": "fmuladd", "abs": "fabs"}
 # The processor's own prefetching stops at each page, and falls behind with so many columns.
 _PREFETCH_BYTES, _CACHE_LINE = 2048, 64
@@ -171,6 +172,11 @@ class Body:
     def _apply(self, name: str, operands: list[Any]) -> Any:
         if name in _INSTRUCTIONS:
             return getattr(self._b, _INSTRUCTIONS[name])(*operands)
+        if name in _ORDERS:
+            # LLVM's own, which also pass NaN on, abort llvmlite 0.44 on x86.
+            b, (first, second) = self._b, operands
+            wins = b.fcmp_ordered(_ORDERS[name], first, second)
+            return b.select(b.or_(wins, b.fcmp_unordered("uno", first, first)), first, second)
         function = f"llvm.{_INTRINSICS.get(name, name)}.{_name(self._real)}"
         return self._call(function, self._real, operands)
 
