@@ -57,8 +57,11 @@ class Frame(Protocol):
     def measure(self, name: Hashable, value: Tensor) -> None:
         """Sums the squares of what was stored, where that needs no further pass."""
 
-    def emit(self, name: Hashable, value: Tensor, *, compare: bool) -> None:
-        """Rounds a message into a flat operand, or compares it with that, and tests for finite."""
+    def emit(self, name: Hashable, value: Tensor, *, compare: bool, final: bool = False) -> None:
+        """Rounds a message into a flat operand, or compares it with that, and tests for finite.
+
+        No later pass compares with a `final` one, which so needs no digest.
+        """
 
 
 class Flags:
@@ -150,6 +153,7 @@ class Pass:
         except Exception:  # If it is a mistake, real tensors will raise it again.
             return
         self._names, self._numbers = list(frame.places), frame.numbers
+        self._measures = any(action == "measure" for _, _, action in frame.results)
         dtypes = [columns(name).dtype for name in self._names]
         if all(map(native.reads, dtypes)):
             nodes, results = tuple(frame.nodes), tuple(frame.results)
@@ -180,8 +184,11 @@ class Pass:
                 others.append(piece)
                 continue
             end = id(piece.param), piece.offset + piece.length, piece.start + piece.length
-        measures = any(action == "measure" for _, _, action in program.results)
-        flags.run(partial(native.run, program, rows, self._numbers), held, params * measures)
+        flags.run(
+            partial(native.run, program, rows, self._numbers),
+            held,
+            params if self._measures else [],
+        )
         return others
 
 
@@ -258,8 +265,9 @@ class _Symbols(Recording):
     def measure(self, name: Hashable, value: Symbol) -> None:
         self.results.append((self._column(name), value.at, "measure"))
 
-    def emit(self, name: Hashable, value: Symbol, *, compare: bool) -> None:
-        self.results.append((self._column(name), value.at, "compare" if compare else "emit"))
+    def emit(self, name: Hashable, value: Symbol, *, compare: bool, final: bool = False) -> None:
+        action = "compare" if compare else "final" if final else "emit"
+        self.results.append((self._column(name), value.at, action))
 
     def _column(self, name: Hashable) -> int:
         return self.places.setdefault(name, len(self.places))
@@ -298,7 +306,7 @@ class _Tensors:
     def measure(self, name: Hashable, value: Tensor) -> None:
         self._flags.squares.update((piece.param, math.nan) for piece in self._block)
 
-    def emit(self, name: Hashable, value: Tensor, *, compare: bool) -> None:
+    def emit(self, name: Hashable, value: Tensor, *, compare: bool, final: bool = False) -> None:
         column: Any = self._columns(name)
         out = column[self._span]
         if any(gaps := self._padded[1::2]):

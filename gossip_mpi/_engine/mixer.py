@@ -33,7 +33,7 @@ Pending = Sequence[Transfer | Task]
 NOTE = 4
 _HEAD = struct.Struct(f"{1 + NOTE}d")
 _CACHE_LINE = 64
-# A smaller bucket is written in less time than handing it to another thread takes.
+# A smaller bucket is written in under a millisecond, which leaves little to hide.
 _ASIDE_BYTES = 1 << 22
 
 

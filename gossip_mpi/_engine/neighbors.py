@@ -119,7 +119,9 @@ class _Round(Round):
 
     def send(self, bucket: Bucket, written: Gate | None = None) -> None:
         # A fast link takes in megabytes at once, which would keep backward waiting.
-        defers = self._far and not self._hold and self._mixer.world.progress.pace.is_fast
+        defers = (
+            self._far and not (written or self._hold) and self._mixer.world.progress.pace.is_fast
+        )
         with self.defer_sends() if defers else contextlib.nullcontext():
             self._send_far(bucket, hold := written or self._hold)
             for source in self._far_sources:

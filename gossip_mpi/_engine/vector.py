@@ -15,9 +15,9 @@ from gossip_mpi._engine.symbols import Node
 NOT_FINITE, DIFFERS, FLAG_BITS = 1, 2, 2
 
 I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
-REALS = {torch.float32: ir.FloatType(), torch.float64: ir.DoubleType()}
+_F32, F64 = ir.FloatType(), ir.DoubleType()
+REALS = {torch.float32: _F32, torch.float64: F64}
 WORDS = {torch.float16: I16, torch.bfloat16: I16, torch.float32: I32, torch.float64: I64}
-_F32, F64 = REALS.values()
 _EXPONENTS = {
     torch.float16: 0x1F << 10,
     torch.bfloat16: 0xFF << 7,
@@ -40,9 +40,9 @@ class Program(NamedTuple):
     dtype: torch.dtype
     columns: tuple[Kind, ...]
     nodes: tuple[Node, ...]
-    # A column, its node, and an action: "store", "emit" (store, test for finite and digest),
-    # "compare" (test and digest) or "measure" (sum the squares). A packed column is small, so
-    # "compare" reads it in place of a digest.
+    # A column, its node, and an action: "store", "final" (store and test for finite), "emit" (and
+    # digest), "compare" (test and digest) or "measure" (sum the squares). A packed column is small,
+    # so "compare" reads it in place of a digest.
     results: tuple[tuple[int, int, str], ...]
 
 
@@ -95,6 +95,7 @@ class Body:
             bits = self._narrow(value, kind)
             if action != "store":
                 self._test_finite(bits, kind)
+            if action in ("emit", "compare"):
                 digest = b.add(digest, self._digest(bits, address))
             if action != "compare":
                 self._store(bits, address)

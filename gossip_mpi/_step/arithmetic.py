@@ -115,7 +115,7 @@ class Arithmetic:
         flats: dict[Hashable, Flat] = {} if z is None else {Operand.NEXT: z}
         if inputs and overrides(self._rule, "whole_mixed"):
             flats[Operand.MIXED] = self._whole_mixed(bucket, inputs)
-        flags = self._run("finish" if z is None else "relay", bucket, inputs, flats, Flags())
+        self._run("finish" if z is None else "relay", bucket, inputs, flats, flags := Flags())
         self.squares.update(flags.squares)
         return flags
 
@@ -144,7 +144,7 @@ class Arithmetic:
         inputs: Inputs | None,
         flats: dict[Hashable, Flat],
         flags: Flags,
-    ) -> Flags:
+    ) -> None:
         """`flats` are the operands that are as long as the bucket's message."""
         weights = theirs = own_place = None
         if inputs:
@@ -171,7 +171,6 @@ class Arithmetic:
                 function = partial(values.compute, self._settings[case.group], case)
                 known = self._passes[case] = Pass(function, bucket, columns)
             known.run(bucket, pieces, columns, flags)
-        return flags
 
     def _column(
         self, bucket: Bucket, flats: dict[Hashable, Flat], keeps: bool, name: Any

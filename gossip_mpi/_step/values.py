@@ -61,7 +61,7 @@ def compute(setting: Setting, case: Case, frame: Frame) -> None:
     parts, follows = range(len(rule.message_parts)), rule.runs_when_idle or not case.idle
     if case.job == "mix":
         for part in parts:
-            frame.emit((Operand.MIXED, part), v._mixed(part), compare=False)
+            frame.emit((Operand.MIXED, part), v._mixed(part), compare=False, final=True)
     if case.job == "after_send" and follows:
         rule.after_send(v)
     if case.job in ("finish", "relay"):
@@ -80,11 +80,12 @@ def compute(setting: Setting, case: Case, frame: Frame) -> None:
         if rule.mixes_in_backward and "new_g" in vars(v):
             frame.measure(Operand.NEW_G, v.new_g)
     if case.job in ("write", "compare", "relay"):
+        compare, final = case.job == "compare", case.job == "relay"
         for part, value in enumerate(v._message(idle=case.idle)):
             reference = v._reference(part)
             relative = value if reference is None else value - reference
             relative = relative if setting.weight == 1 else relative * setting.weight
-            frame.emit((Operand.NEXT, part), relative, compare=case.job == "compare")
+            frame.emit((Operand.NEXT, part), relative, compare=compare, final=final)
 
 
 def bundle(parts: list[Tensor]) -> Any:
@@ -108,6 +109,7 @@ class _Values:
         self._stored |= {"new_g": Operand.NEW_G} if rule.inner_steps_last else {}
         self._stored |= {name: name for name in rule.state}
         self._decoded: dict[int, Tensor] = {}
+        self._repeated: list[Tensor] = []
 
     def __getattr__(self, name: str) -> Any:
         frame, setting, case = self._frame, self._setting, self._case
@@ -158,7 +160,9 @@ class _Values:
         is_current = case.job == "finish" and not setting.delayed and setting.weight == 1
         if message in (Operand.OWN, case.own_place) and as_computed and is_current and frame.fused:
             # The loop reads the message's operands anyway, and arithmetic is cheaper than memory.
-            return _Values(frame, setting, case)._message(idle=case.unused)[part]
+            if not self._repeated:
+                self._repeated = _Values(frame, setting, case)._message(idle=case.unused)
+            return self._repeated[part]
         return frame.read((message, part), widened=True)
 
     def _own(self, part: int) -> Tensor:
