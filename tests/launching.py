@@ -26,6 +26,8 @@ def environment(**extra):
             [str(ROOT / "tests/quick_start"), *WHOLE_TORCH.values()]
         ).rstrip(os.pathsep),
         "OMP_NUM_THREADS": "1",
+        # Many images set this. Then `print` writes a line in pieces, and other ranks' cut into it.
+        "PYTHONUNBUFFERED": "",
         # Open MPI 4 and 5 refuse root, and more ranks than cores, unless told otherwise.
         "OMPI_ALLOW_RUN_AS_ROOT": "1",
         "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",

@@ -96,6 +96,16 @@ def test_a_printed_line_shows_at_once(script):
         assert any("step 1" in line for line in job.stdout)
 
 
+def test_lines_that_ranks_print_at_once_stay_whole(script):
+    path = script("""
+        for _ in range(300):
+            gm.barrier()
+            print("line", "of", gm.rank(), file=[sys.stdout, sys.stderr][gm.rank()])
+    """)
+    lines = run([*RUN, "-n", "2", path]).stdout.splitlines()
+    assert [lines.count(f"line of {rank}") for rank in range(2)] == [300, 300]
+
+
 def test_the_dry_run_line_does_the_job_when_pasted_into_a_shell(script, tmp_path):
     path = script("note('seen', [gm.size(), sys.argv[1:]])")
     line = run([*BARE, *RUN, "-n", "2", "--dry-run", path, "a b", "$x"]).stdout
