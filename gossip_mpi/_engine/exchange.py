@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from gossip_mpi._engine.kernels import Answers, Flags
+from gossip_mpi._engine.flags import Answers, Flags
 from gossip_mpi._engine.layout import Bucket
 from gossip_mpi._engine.low_rank import Factors
 from gossip_mpi._engine.mixer import Closing, Inputs, Mixer, RankMixer, Round

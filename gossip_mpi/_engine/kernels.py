@@ -7,12 +7,7 @@ and operations that `symbols.py` cannot record.
 
 from __future__ import annotations
 
-import cmath
-import itertools
-import math
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from concurrent.futures import Future
+from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -20,13 +15,12 @@ import torch
 from torch import Tensor
 
 from gossip_mpi._engine import native, strides
+from gossip_mpi._engine.flags import Flags
 from gossip_mpi._engine.layout import Bucket, Piece
-from gossip_mpi._engine.native import Findings
 from gossip_mpi._engine.packing import BLOCK, Flat, Packed
 from gossip_mpi._engine.symbols import Recording, Symbol
-from gossip_mpi._engine.vector import DIFFERS, FLAG_BITS, NOT_FINITE, Program
+from gossip_mpi._engine.vector import Program
 from gossip_mpi._ops.collectives import wide
-from gossip_mpi._transport.streams import Reading
 
 _PLAIN = Tensor, torch.nn.Parameter
 
@@ -55,89 +49,13 @@ class Frame(Protocol):
         """Keeps what was done in place to `value`, which is what `read` gave."""
 
     def measure(self, name: Hashable, value: Tensor) -> None:
-        """Sums the squares of what was stored, where that needs no further pass."""
+        """Takes the `Sums` of what was stored, where that needs no further pass."""
 
     def emit(self, name: Hashable, value: Tensor, *, compare: bool, final: bool = False) -> None:
         """Rounds a message into a flat operand, or compares it with that, and tests for finite.
 
         No later pass compares with a `final` one, which so needs no digest.
         """
-
-
-class Flags:
-    """What a pass found out about its message. A GPU's findings come through `Answers`."""
-
-    def __init__(self, *, wanted: bool = True, aside: bool = False) -> None:
-        """Unless they are `wanted`, a pass may save itself the tests.
-
-        With `aside`, its compiled loops run on another thread. This is then their gate.
-        """
-        self.bits, self.wanted, self._aside = 0, wanted, aside
-        self.on_device: list[Tensor] = []
-        # For each parameter the sum of the squares that were measured, or NaN if that is not known.
-        self.squares: dict[Tensor, float] = defaultdict(float)
-        self._digest = 0
-        self._running: list[Future[None]] = []
-
-    @property
-    def finite(self) -> bool:
-        return not self.bits & NOT_FINITE
-
-    def repeats(self, written: Flags) -> bool:
-        """Whether this pass, which compared, came to the message that an earlier one wrote."""
-        return not self.bits & DIFFERS and self._digest == written._digest
-
-    def run(self, loop: Callable[[], Findings], memory: object, measured: list[Tensor]) -> None:
-        """`memory` is kept alive meanwhile. If the loop measures, give its rows' parameters."""
-
-        def take(_: object) -> None:
-            found = loop()
-            self.bits |= found.flags
-            self._digest = (self._digest + found.digest) % (1 << 64 - FLAG_BITS)
-            for param, total in zip(itertools.cycle(measured), found.squares):
-                self.squares[param] += total
-
-        if self._aside:
-            self._running.append(native.side_thread().submit(take, memory))
-        else:
-            take(memory)
-
-    def query(self) -> bool:
-        return all(loop.done() for loop in self._running)
-
-    def join(self) -> None:
-        for loop in self._running:
-            loop.result()
-
-    def note(self, finding: bool | complex) -> None:
-        """Takes in whether a part of the message differs, or the sum of its numbers."""
-        if isinstance(finding, bool):
-            self.bits |= DIFFERS * finding
-        elif not cmath.isfinite(finding):
-            self.bits |= NOT_FINITE
-
-
-class Answers:
-    """Findings on their way from a GPU into their flags. It serves as a gate too."""
-
-    def __init__(self, many: Iterable[Flags]) -> None:
-        kinds: dict[Hashable, list[tuple[Flags, Tensor]]] = {}
-        for flags in many:
-            for finding in flags.on_device:
-                kinds.setdefault((finding.device, finding.dtype), []).append((flags, finding))
-        self._readings = {
-            Reading(torch.stack([finding for _, finding in kind])): [flags for flags, _ in kind]
-            for kind in kinds.values()
-        }
-
-    def query(self) -> bool:
-        return all(reading.query() for reading in self._readings)
-
-    def fetch(self) -> None:
-        """The last comes first, so that the host waits only once."""
-        for reading, owners in reversed(self._readings.items()):
-            for flags, finding in zip(owners, reading.values(), strict=True):
-                flags.note(finding)
 
 
 class Pass:
@@ -176,7 +94,7 @@ class Pass:
         for piece in pieces:
             # A loop needs no temporaries, so it takes the pieces of one parameter as one row.
             if end == (id(piece.param), piece.offset, piece.start):
-                rows[-1 - len(operands)] += piece.length
+                rows[-2 - len(operands)] += piece.length
             elif row := _row(piece, operands, held):
                 rows += row
                 params.append(piece.param)
@@ -193,8 +111,8 @@ class Pass:
 
 
 def _row(piece: Piece, operands: list[Any], held: list[Any]) -> list[int] | None:
-    """Its length and its address in each operand, whose memory is added to `held`."""
-    row, count = [piece.length], piece.param.numel()
+    """Its length, its offset and its address in each operand, whose memory is added to `held`."""
+    row, count = [piece.length, piece.offset], piece.param.numel()
     for give, base, dtype, size in operands:
         if not give:
             row.append(base + int(piece.start * size))
@@ -263,7 +181,7 @@ class _Symbols(Recording):
             self.results.append((self._column(name), value.at, "store"))
 
     def measure(self, name: Hashable, value: Symbol) -> None:
-        self.results.append((self._column(name), value.at, "measure"))
+        self.results += [(self._column(name), value.at, action) for action in ("measure", "mark")]
 
     def emit(self, name: Hashable, value: Symbol, *, compare: bool, final: bool = False) -> None:
         action = "compare" if compare else "final" if final else "emit"
@@ -304,7 +222,7 @@ class _Tensors:
             strides.copy_into(parts, value.split(self._lengths))
 
     def measure(self, name: Hashable, value: Tensor) -> None:
-        self._flags.squares.update((piece.param, math.nan) for piece in self._block)
+        self._flags.measured.incomplete.update(piece.param for piece in self._block)
 
     def emit(self, name: Hashable, value: Tensor, *, compare: bool, final: bool = False) -> None:
         column: Any = self._columns(name)

@@ -9,9 +9,12 @@ from __future__ import annotations
 import array
 import ctypes
 import functools
+import itertools
+import operator
 import os
 import platform
 import threading
+from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -21,12 +24,12 @@ import torch
 from llvmlite import ir
 
 from gossip_mpi._engine.packing import BLOCK, Bits, Kind
-from gossip_mpi._engine.vector import F64, FLAG_BITS, I32, I64, REALS, WORDS, Body, Program
+from gossip_mpi._engine.vector import F64, I32, I64, REALS, WORDS, Body, Program
 
 _LANES = 16
 # Below this many numbers for each, another thread costs more than it gains.
 _NUMBERS_PER_THREAD = 1 << 17
-_SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 6)
+_SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * 7)
 # LLVM's context is global, and gradient hooks may run on other threads.
 _compiling = threading.Lock()
 
@@ -55,32 +58,50 @@ def reads(dtype: Kind) -> bool:
 
 class Findings(NamedTuple):
     flags: int
-    digest: int
-    # The sums of what was measured, for each thread in turn and for each row.
+    # Both have a sum for each thread in turn, and for each row.
+    digests: Sequence[int]
     squares: Sequence[float]
 
 
+class Sums:
+    """The squares and the digest of each tensor, from its rows in any number of loops."""
+
+    def __init__(self) -> None:
+        self.squares: Counter[Any] = Counter()
+        self.digests: Counter[Any] = Counter()
+        # Those of which no loop has seen some part.
+        self.incomplete: set[Any] = set()
+
+    def __contains__(self, owner: Any) -> bool:
+        return owner in self.squares and owner not in self.incomplete
+
+    def add(self, owners: Sequence[Any], found: Findings) -> None:
+        """`owners` names the tensor of each row."""
+        for owner, digest, squares in zip(itertools.cycle(owners), found.digests, found.squares):
+            self.digests[owner] += digest
+            self.squares[owner] += squares  # type: ignore[assignment]
+
+    def update(self, other: Sums) -> None:
+        self.squares.update(other.squares)
+        self.digests.update(other.digests)
+        self.incomplete |= other.incomplete
+
+
 def run(program: Program, rows: list[int], numbers: list[float]) -> Findings:
-    """`rows` is a table, with a length and then the address of each column in each row."""
-    loop, width = _compiled(program)[0], 1 + len(program.columns)
+    """`rows` is a table, each row with a length, an offset and then the address of each column."""
+    loop, width = _compiled(program)[0], 2 + len(program.columns)
     count = len(rows) // width
     parts = max(1, min(torch.get_num_threads(), sum(rows[::width]) // _NUMBERS_PER_THREAD))
-    arrays = (
-        array.array("q", rows),
-        array.array("d", numbers),
-        array.array("d", [0]) * (parts * count),
-    )
-    table, arguments, sums = (each.buffer_info()[0] for each in arrays)
-    call = table, count, arguments, sums, parts
+    digests, squares = (array.array(kind, bytes(8 * parts * count)) for kind in "Qd")
+    arrays = array.array("q", rows), array.array("d", numbers), digests, squares
+    call = *(each.buffer_info()[0] for each in arrays), count, parts
     others = [_pool(torch.get_num_threads()).submit(loop, *call, part) for part in range(1, parts)]
     try:
-        digest, flags = divmod(loop(*call, 0), 1 << FLAG_BITS)
+        flags = loop(*call, 0)
     finally:
         # The other threads use the table and the tensors until they end.
-        theirs = [divmod(other.result(), 1 << FLAG_BITS) for other in others]
-    for more, raised in theirs:
-        digest, flags = digest + more, flags | raised
-    return Findings(flags, digest, arrays[-1])
+        theirs = [other.result() for other in others]
+    return Findings(functools.reduce(operator.or_, theirs, flags), digests, squares)
 
 
 @functools.cache
@@ -117,15 +138,15 @@ def _compiled(program: Program) -> tuple[Any, Any]:
 
 
 def _module(program: Program) -> ir.Module:
-    """`loop(table, rows, numbers, sums, parts, part)` does that part of each row."""
+    """`loop(table, numbers, digests, sums, rows, parts, part)` does that part of each row."""
     module = ir.Module()
     module.triple = llvm.get_process_triple()
-    function = ir.Function(module, ir.FunctionType(I64, [I64] * 6), "loop")
-    table, rows, numbers, sums, parts, part = function.args
+    function = ir.Function(module, ir.FunctionType(I32, [I64] * 7), "loop")
+    table, numbers, digests, sums, rows, parts, part = function.args
     b = ir.IRBuilder(function.append_basic_block())
 
-    def load(address: Any, index: Any, kind: Any) -> Any:
-        return b.load(b.gep(b.inttoptr(address, kind.as_pointer()), [index]))
+    def item(address: Any, index: Any, kind: Any) -> Any:
+        return b.gep(b.inttoptr(address, kind.as_pointer()), [index])
 
     def repeat(first: Any, end: Any, stride: int, carried: Any, body: Any) -> Any:
         """A for loop that hands some values from each turn to the next, and returns the last."""
@@ -144,32 +165,35 @@ def _module(program: Program) -> ir.Module:
         return values
 
     count = sum(node[0] == "number" for node in program.nodes)
-    given = [load(numbers, I64(i), F64) for i in range(count)]
-    width, after = 1 + len(program.columns), b.add(part, I64(1))
+    given = [b.load(item(numbers, I64(i), F64)) for i in range(count)]
+    width, after = 2 + len(program.columns), b.add(part, I64(1))
     packs = any(isinstance(kind, Bits) for kind in program.columns)
     lanes = BLOCK if packs else _LANES
     # For Arm, LLVM 20 crashes on a vector of a single float16.
     masks = packs or torch.float16 in program.columns
 
-    def row(index: Any, flags: Any, digest: Any) -> Any:
+    def row(index: Any, flags: Any) -> Any:
         at = b.mul(index, I64(width))
-        length, *addresses = (load(table, b.add(at, I64(i)), I64) for i in range(width))
+        words = (b.load(item(table, b.add(at, I64(i)), I64)) for i in range(width))
+        length, offset, *addresses = words
         blocks = b.sdiv(length, I64(lanes))
         first, tail = (b.mul(b.sdiv(b.mul(blocks, k), parts), I64(lanes)) for k in (part, after))
         # The last part takes what does not fill a vector: one by one, or as one block with a mask.
         end = b.select(b.icmp_signed("==", after, parts), length, tail)
-        bulk = Body(b, program, lanes, addresses, given)
-        rest = Body(b, program, lanes if masks else 1, addresses, given, end if masks else None)
-        total = F64(0)
+        operands = offset, addresses, given
+        bulk = Body(b, program, lanes, *operands)
+        rest = Body(b, program, lanes if masks else 1, *operands, end if masks else None)
+        digest, total = I64(0), F64(0)
         for body, start, stop in (bulk, first, tail), (rest, tail, end):
             nothing = body.constant(I32, 0), body.constant(I64, 0), body.constant(F64, 0)
             found, terms, squares = repeat(start, stop, body.lanes, nothing, body)
             flags = b.or_(flags, body.reduce("or", found))
             digest = b.add(digest, body.reduce("add", terms))
             total = b.fadd(total, body.reduce("fadd", squares))
-        b.store(total, b.gep(b.inttoptr(sums, F64.as_pointer()), [b.add(b.mul(part, rows), index)]))
-        return flags, digest
+        slot = b.add(b.mul(part, rows), index)
+        b.store(digest, item(digests, slot, I64))
+        b.store(total, item(sums, slot, F64))
+        return (flags,)
 
-    flags, digest = repeat(I64(0), rows, 1, (I32(0), I64(0)), row)
-    b.ret(b.or_(b.shl(digest, I64(FLAG_BITS)), b.zext(flags, I64)))
+    b.ret(*repeat(I64(0), rows, 1, (I32(0),), row))
     return module

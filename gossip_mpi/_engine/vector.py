@@ -11,8 +11,8 @@ from llvmlite import ir
 from gossip_mpi._engine.packing import BLOCK, LEAST_SCALE, PARTS, Bits, Kind
 from gossip_mpi._engine.symbols import Node
 
-# The lowest bits of a loop's result. Those above them are the digest of what it has emitted.
-NOT_FINITE, DIFFERS, FLAG_BITS = 1, 2, 2
+# The bits of a loop's result.
+NOT_FINITE, DIFFERS = 1, 2
 
 I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
 _F32, F64 = ir.FloatType(), ir.DoubleType()
@@ -41,8 +41,8 @@ class Program(NamedTuple):
     columns: tuple[Kind, ...]
     nodes: tuple[Node, ...]
     # A column, its node, and an action: "store", "final" (store and test for finite), "emit" (and
-    # digest), "compare" (test and digest) or "measure" (sum the squares). A packed column is small,
-    # so "compare" reads it in place of a digest.
+    # digest), "compare" (test and digest), "measure" (sum the squares) or "mark" (digest, wherever
+    # the tensor lies). A packed column is small, so "compare" reads it in place of a digest.
     results: tuple[tuple[int, int, str], ...]
 
 
@@ -52,13 +52,14 @@ class Body:
         builder: Any,
         program: Program,
         lanes: int,
+        offset: Any,
         addresses: list[Any],
         numbers: list[Any],
         end: Any = None,
     ) -> None:
-        """With `end`, the lanes at and beyond that index are left out."""
+        """The row begins at `offset` in its tensor. Lanes at and beyond `end` are left out."""
         self._b, self._program, self.lanes, self._addresses = builder, program, lanes, addresses
-        self._real, self._end = self._vector(REALS[program.dtype]), end
+        self._real, self._offset, self._end = self._vector(REALS[program.dtype]), offset, end
         self._numbers = [self._spread(builder.fptrunc(n, self._real.element)) for n in numbers]
 
     def __call__(self, index: Any, flags: Any, digest: Any, squares: Any) -> tuple[Any, ...]:
@@ -93,10 +94,14 @@ class Body:
                 self._pack(value, address, kind, compare=action == "compare")
                 continue
             bits = self._narrow(value, kind)
+            if action == "mark":
+                place = b.mul(b.add(self._offset, index), I64(kind.itemsize))
+                digest = b.add(digest, self._digest(bits, b.trunc(place, I32)))
+                continue
             if action != "store":
                 self._test_finite(bits, kind)
             if action in ("emit", "compare"):
-                digest = b.add(digest, self._digest(bits, address))
+                digest = b.add(digest, self._digest(bits, b.ptrtoint(address, I32)))
             if action != "compare":
                 self._store(bits, address)
         return self._flags, digest, squares
@@ -150,14 +155,14 @@ class Body:
         exponent = self.constant(bits.type.element, _EXPONENTS[dtype])
         self._flag(self._b.icmp_unsigned("==", self._b.and_(bits, exponent), exponent), NOT_FINITE)
 
-    def _digest(self, bits: Any, address: Any) -> Any:
-        """Terms of a sum, so threads may share the work in any way. Each depends on its address.
+    def _digest(self, bits: Any, place: Any) -> Any:
+        """Terms of a sum, so threads may share the work in any way. Each depends on its place.
 
         A term changes whenever one 32-bit word does. Several changes cancel only by a rare chance.
         """
         b, word, width = self._b, functools.partial(self.constant, I32), bits.type.element.width
         lanes = self._vector(I32)([i * width // 8 * _SCATTER % 2**32 for i in range(self.lanes)])
-        key = b.add(self._spread(b.mul(b.ptrtoint(address, I32), I32(_SCATTER))), lanes)
+        key = b.add(self._spread(b.mul(place, I32(_SCATTER))), lanes)
         halves = [b.lshr(bits, self.constant(I64, 32)), bits] if width == 64 else [bits]
         total = self.constant(I64, 0)
         for half in halves:
@@ -168,7 +173,7 @@ class Body:
                 stirred = b.mul(b.xor(stirred, b.lshr(stirred, word(16))), word(_STIR))
             factors = b.xor(stirred, b.lshr(stirred, word(15))), b.or_(key, word(1))
             total = b.add(total, b.mul(*(b.zext(each, total.type) for each in factors)))
-        return total
+        return b.select(self._mask, total, self.constant(I64, 0)) if self._mask else total
 
     def _apply(self, name: str, operands: list[Any]) -> Any:
         if name in _INSTRUCTIONS:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from collections import Counter
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
@@ -12,9 +11,11 @@ import torch
 from torch import Tensor
 
 from gossip_mpi._engine import aliases
-from gossip_mpi._engine.kernels import Flags, Pass, Shaped
+from gossip_mpi._engine.flags import Flags
+from gossip_mpi._engine.kernels import Pass, Shaped
 from gossip_mpi._engine.layout import Bucket, Piece
 from gossip_mpi._engine.mixer import Inputs
+from gossip_mpi._engine.native import Sums
 from gossip_mpi._engine.packing import Flat
 from gossip_mpi._ops.collectives import wide
 from gossip_mpi._step import rate, values
@@ -62,9 +63,9 @@ class Arithmetic:
         # Parameters that `finish` leaves out, and the flags that any rank has raised for each.
         self.left_out: Collection[Tensor] = ()
         self.flags = b""
-        # What the rule has written to `v.new_g`, and the sums of its squares as in `Flags`.
+        # What the rule has written to `v.new_g`, and what the loops have measured of it.
         self.new_gradients: dict[Tensor, Tensor] = {}
-        self.squares: Counter[Any] = Counter()
+        self.measured = Sums()
         # Where ranks are kept equal, the parameters that no rank has used.
         self._idle: set[Tensor] | None = None
         # State that is made for a message stays here, since only `finish` may change any.
@@ -116,7 +117,7 @@ class Arithmetic:
         if inputs and overrides(self._rule, "whole_mixed"):
             flats[Operand.MIXED] = self._whole_mixed(bucket, inputs)
         self._run("finish" if z is None else "relay", bucket, inputs, flats, flags := Flags())
-        self.squares.update(flags.squares)
+        self.measured.update(flags.measured)
         return flags
 
     def finish_alone(self, buckets: Sequence[Bucket]) -> None:

@@ -55,7 +55,7 @@ class _Mean:
     """What the last round has left in `.grad`, and the way back to this rank's own gradients."""
 
     params: list[Tensor]
-    norms: Tensor
+    imprint: norms.Imprint
     finite: bool
     # What this rank gave, still in its outboxes, and the parameters that had a gradient. It is None
     # if that was not finite.
@@ -141,8 +141,8 @@ class InBackward(Immediate):
                 # An edit of a mean that was not final, such as clipping, is undone with it. A batch
                 # that was dropped or has gone wrong since stays so.
                 shards.refresh(mean.params)
-                now = norms.of_gradients(mean.params)
-                kept = (now.isfinite() | (not mean.finite)) & ((now != 0) | (mean.norms == 0))
+                now, then = norms.of_gradients(mean.params), mean.imprint.norms
+                kept = (now.isfinite() | (not mean.finite)) & ((now != 0) | (then == 0))
                 self._take_back([*itertools.compress(mean.params, kept.tolist())])
             self._prepare()
             connection = self._connect()
@@ -162,8 +162,8 @@ class InBackward(Immediate):
             # As under DDP, so that every rank's GradScaler sees it, and all keep the same scale.
             new = {param: torch.full_like(param, math.nan) for param in params}
         wiring.local.set_gradients(params, new)
-        sizes = norms.of_gradients(params, arithmetic.squares if all_finite else None)
-        self._mean = _Mean(params, sizes, all_finite, given if finite else None, had, waiting)
+        imprint = norms.imprint(params, arithmetic.measured if all_finite else None)
+        self._mean = _Mean(params, imprint, all_finite, given if finite else None, had, waiting)
 
     def _conclude(
         self, words: list[Word], params: list[Tensor], *, idle: bool
@@ -206,7 +206,7 @@ class InBackward(Immediate):
             return Holds.OWN, 0.0
         if not mean.finite:
             return Holds.OVERFLOW if idle and not mean.waited else Holds.OWN, 0.0
-        sizes, then = norms.of_gradients(params), mean.norms
+        sizes, then = norms.of_gradients(params), mean.imprint.norms
         # Each place has its own weight, so that changes do not cancel.
         places = torch.arange(1, len(sizes) + 1, device=sizes.device).sqrt()
         now, before = torch.stack([(sizes * places).sum(), then.sum().to(sizes.device)]).tolist()
@@ -218,7 +218,7 @@ class InBackward(Immediate):
     def _untouched(self, mean: _Mean) -> list[Tensor]:
         if all(param.grad is None for param in mean.params):
             return []
-        same = norms.unchanged(norms.of_gradients(mean.params), mean.norms)
+        same = norms.imprint(mean.params).same_as(mean.imprint)
         return [*itertools.compress(mean.params, same)]
 
     def _take_back(self, params: list[Tensor]) -> None:

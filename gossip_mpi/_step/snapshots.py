@@ -10,7 +10,8 @@ from torch import Tensor
 
 from gossip_mpi._engine.codecs import Wire
 from gossip_mpi._engine.exchange import Exchange, Writer
-from gossip_mpi._engine.kernels import Flags, Frame, Pass, Shaped
+from gossip_mpi._engine.flags import Flags
+from gossip_mpi._engine.kernels import Frame, Pass, Shaped
 from gossip_mpi._engine.layout import Bucket, Layout
 from gossip_mpi._engine.packing import Flat
 from gossip_mpi.rule import Agent

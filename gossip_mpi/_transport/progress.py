@@ -123,7 +123,7 @@ class Progress:
     def patience(self, now: float) -> float:
         """How long what is in flight can do without a poll."""
         with self.lock:
-            bulk = self.pace.in_flight and not (self._on_device() or self._arithmetic)
+            bulk = self.pace.in_flight and not (self._behind_a_gate() or self._arithmetic)
             return self.pace.patience(now) if bulk else 0.0
 
     def add(self, item: Transfer | Task) -> None:
@@ -161,7 +161,7 @@ class Progress:
         """Moves everything that can move, and says whether anything did."""
         with self.lock:
             now, moved = time.monotonic(), False
-            if self._incoming or self._on_device():
+            if self._incoming or self._behind_a_gate():
                 self._move_on()
             # A call may take in a message that is none of ours, or a part of one, and not say so.
             # In a job that survives, each test makes many calls.
@@ -242,7 +242,7 @@ class Progress:
         self._gated = [t for t in self._gated if t.channel is not channel or t.route.sending]
         return [t for t in pending if t.route.sending]
 
-    def _on_device(self) -> bool:
+    def _behind_a_gate(self) -> bool:
         """Whether anything waits behind a gate, which only polling can find open."""
         if self._gates:
             self._gates = [owner for owner in self._gates if owner.gate and not _dropped(owner)]

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from gossip_mpi._engine import native, symbols
-from gossip_mpi._engine.kernels import Flags, Pass
+from gossip_mpi._engine.flags import Flags
+from gossip_mpi._engine.kernels import Pass
 from gossip_mpi._engine.layout import Entry, Layout
 from gossip_mpi._engine.packing import BLOCK, Bits, Packed
 

@@ -47,7 +47,7 @@ copying = Program(torch.float32, (torch.float32,) * 2, (("load", 0),), ((1, 0, "
 
 def copies():
     source, target = np.ones(1 << 20, np.float32), np.zeros(1 << 20, np.float32)
-    native.run(copying, [len(source), source.ctypes.data, target.ctypes.data], [])
+    native.run(copying, [len(source), 0, source.ctypes.data, target.ctypes.data], [])
     return target.all()
 
 assert copies() and native._pool.cache_info().currsize

@@ -1,16 +1,18 @@
-"""The norms that a pass finds as it writes are those of a later look, and torch's."""
+"""What a pass measures as it writes is what a later look finds, unless there was an edit."""
 
 import pytest
 import torch
 
-from gossip_mpi._engine import native, norms
-from gossip_mpi._engine.kernels import Flags, Pass, Shaped
+from gossip_mpi._engine import layout, native, norms
+from gossip_mpi._engine.flags import Flags
+from gossip_mpi._engine.kernels import Pass, Shaped
 from gossip_mpi._engine.layout import Entry, Layout
 
 
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
 def test_norms(dtype, threads, monkeypatch):
+    monkeypatch.setattr(layout, "BUCKET_BYTES", (100_000, 100_000))
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     monkeypatch.setattr(native, "_NUMBERS_PER_THREAD", 8)
     torch.manual_seed(0)
@@ -29,9 +31,20 @@ def test_norms(dtype, threads, monkeypatch):
         Pass(double, bucket, columns).run(bucket, bucket.pieces, columns, flags)
     params.append(torch.ones(3, dtype=dtype))
 
-    written = norms.of_gradients(params, flags.squares)
+    written = norms.imprint(params, flags.measured)
     expected = [2 * float(param.double().norm()) for param in params[:-1]] + [0]
-    assert written.tolist() == pytest.approx(expected, rel=1e-4 if dtype.itemsize == 2 else 1e-6)
-    assert all(norms.unchanged(norms.of_gradients(params), written))
+    for found in written.norms, norms.of_gradients(params):
+        assert found.tolist() == pytest.approx(expected, rel=1e-4 if dtype.itemsize == 2 else 1e-6)
+    params[2].grad = params[2].grad.clone()
+    assert all(norms.imprint(params).same_as(written))
     params[3].grad.data[450, 150] += 2
-    assert norms.unchanged(norms.of_gradients(params), written) == [i != 3 for i in range(6)]
+    assert norms.imprint(params).same_as(written) == [i != 3 for i in range(6)]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64])
+def test_the_negated_gradient_of_a_layer_with_two_classes(dtype):
+    weight, row = torch.zeros(2, 3, dtype=dtype), torch.tensor([0, 1, -3], dtype=dtype)
+    weight.grad = torch.stack([row, -row])
+    before = norms.imprint([weight])
+    weight.grad.data.neg_()
+    assert norms.imprint([weight]).same_as(before) == [False]

@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gossip_mpi as gm
+from gossip_mpi._engine import native
 from gossip_mpi._job.runtime import world
 from gossip_mpi._transport import streams
 from tests.optim.table import ADAMW, assert_close, mlp, ours
@@ -67,6 +68,43 @@ def test_a_loop_that_clips(parts, no_sync, weights):
         of_the_mean = step_on_all(expected, plain, step, parts, weights)
         if count == max(parts) or (no_sync and count):
             torch.testing.assert_close(norm, of_the_mean, atol=1e-12, rtol=0)
+    assert_close(model, expected)
+
+
+EDITS = {
+    "negate": torch.neg,
+    "reverse": lambda grad: grad.flip(0),
+    "nudge": lambda grad: grad * (1 + 1e-9),
+}
+
+
+@pytest.mark.parametrize("compiled", [True, False])
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edit_between_two_passes_counts_though_it_keeps_the_norm(edit, compiled, monkeypatch):
+    if not compiled:
+        monkeypatch.setattr(native, "computes", lambda dtype: False)
+    model, opt, expected, _ = pair()
+    for each, ranks in (model, [gm.rank()]), (expected, range(3)):
+        (sum(loss(each, rank, 0) for rank in ranks) / len(ranks)).backward()
+        for param in each.parameters():
+            param.grad.data.copy_(EDITS[edit](param.grad))
+        (sum(loss(each, rank, 0, 1) for rank in ranks) / len(ranks)).backward()
+    for found, wanted in zip(model.parameters(), expected.parameters(), strict=True):
+        torch.testing.assert_close(found.grad, wanted.grad, atol=1e-13, rtol=0)
+    opt.step()
+
+
+@pytest.mark.parametrize("compiled", [True, False])
+def test_an_equal_copy_of_the_mean_is_no_edit(compiled, monkeypatch):
+    if not compiled:
+        monkeypatch.setattr(native, "computes", lambda dtype: False)
+    model, opt, expected, plain = pair()
+    for part in range(1 + gm.rank()):
+        loss(model, gm.rank(), 0, part).backward()
+        for param in model.parameters():
+            param.grad = param.grad.nan_to_num()
+    opt.step()
+    step_on_all(expected, plain, 0, (1, 2, 3), edit=id)
     assert_close(model, expected)
 
 
