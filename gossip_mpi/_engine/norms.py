@@ -78,12 +78,14 @@ def _by_torch(grads: list[Tensor], dtype: torch.dtype, marked: bool) -> Tensor:
     norms = torch.stack(torch._foreach_norm(grads, 2, wide(dtype)))[:, None]
     if not marked:
         return norms
-    peaks = torch.stack(torch._foreach_max([half for grad in grads for half in _halves(grad)]))
-    return torch.cat([norms, norms, peaks.view(-1, 2)], 1)
+    peaks = torch._foreach_max([half for grad in grads for half in _halves(grad)])
+    # The user's backward() may be inside it, and it refuses to stack the other 16-bit dtype.
+    with torch.autocast(norms.device.type, enabled=False):
+        return torch.cat([norms, norms, torch.stack(peaks).view(-1, 2)], 1)
 
 
 def _halves(grad: Tensor) -> tuple[Tensor, Tensor]:
-    """Negating the gradient of a layer with two classes only swaps its halves."""
-    real = torch.view_as_real(grad) if grad.is_complex() else grad
+    """Negating the gradient of a `Linear` with two classes only swaps its halves."""
+    real = torch.view_as_real(grad.resolve_conj()) if grad.is_complex() else grad
     halves = torch.atleast_1d(real).chunk(2)
     return halves[0], halves[-1]

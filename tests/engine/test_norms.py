@@ -48,3 +48,18 @@ def test_the_negated_gradient_of_a_layer_with_two_classes(dtype):
     before = norms.imprint([weight])
     weight.grad.data.neg_()
     assert norms.imprint([weight]).same_as(before) == [False]
+
+
+def test_a_gradient_that_is_conjugated_lazily():
+    weight = torch.zeros(3, dtype=torch.complex64)
+    weight.grad = torch.tensor([1j, 2, 3j]).conj()
+    before = norms.imprint([weight])
+    weight.grad = weight.grad.resolve_conj()
+    assert norms.imprint([weight]).same_as(before) == [True]
+
+
+def test_inside_an_autocast_to_another_dtype():
+    weight = torch.zeros(4, dtype=torch.float16)
+    weight.grad = torch.ones_like(weight)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert norms.imprint([weight]).norms.tolist() == [2]
