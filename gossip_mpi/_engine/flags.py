@@ -3,29 +3,53 @@
 from __future__ import annotations
 
 import cmath
-from collections.abc import Callable, Hashable, Iterable
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import Future
 
 import torch
 from torch import Tensor
 
 from gossip_mpi._engine import native
-from gossip_mpi._engine.native import Findings, Sums
+from gossip_mpi._engine.native import Findings
 from gossip_mpi._engine.vector import DIFFERS, NOT_FINITE
 from gossip_mpi._transport.streams import Reading
+
+
+class Sums:
+    """The squares and the digest of each tensor, from its rows in any number of loops."""
+
+    def __init__(self) -> None:
+        self.squares: dict[Tensor, float] = defaultdict(float)
+        self.digests: dict[Tensor, int] = defaultdict(int)
+        # Those of which no loop has seen some part.
+        self.incomplete: set[Tensor] = set()
+
+    def __contains__(self, owner: Tensor) -> bool:
+        return owner in self.squares and owner not in self.incomplete
+
+    def add(self, owners: Sequence[Tensor], found: Findings) -> None:
+        """`owners` names the tensor of each row."""
+        for owner, digest, squares in zip(itertools.cycle(owners), found.digests, found.squares):
+            self.digests[owner] += digest
+            self.squares[owner] += squares
 
 
 class Flags:
     """What a pass found out about its message. A GPU's findings come through `Answers`."""
 
-    def __init__(self, *, wanted: bool = True, aside: bool = False) -> None:
+    def __init__(
+        self, *, wanted: bool = True, aside: bool = False, measured: Sums | None = None
+    ) -> None:
         """Unless they are `wanted`, a pass may save itself the tests.
 
-        With `aside`, its compiled loops run on another thread. This is then their gate.
+        With `aside`, its compiled loops run on another thread. This is then their gate. Several
+        passes may add to the same `measured`.
         """
         self.bits, self.wanted, self._aside = 0, wanted, aside
         self.on_device: list[Tensor] = []
-        self.measured = Sums()
+        self.measured = measured or Sums()
         self._digest = 0
         self._running: list[Future[None]] = []
 

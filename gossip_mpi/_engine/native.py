@@ -9,12 +9,10 @@ from __future__ import annotations
 import array
 import ctypes
 import functools
-import itertools
 import operator
 import os
 import platform
 import threading
-from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -61,30 +59,6 @@ class Findings(NamedTuple):
     # Both have a sum for each thread in turn, and for each row.
     digests: Sequence[int]
     squares: Sequence[float]
-
-
-class Sums:
-    """The squares and the digest of each tensor, from its rows in any number of loops."""
-
-    def __init__(self) -> None:
-        self.squares: Counter[Any] = Counter()
-        self.digests: Counter[Any] = Counter()
-        # Those of which no loop has seen some part.
-        self.incomplete: set[Any] = set()
-
-    def __contains__(self, owner: Any) -> bool:
-        return owner in self.squares and owner not in self.incomplete
-
-    def add(self, owners: Sequence[Any], found: Findings) -> None:
-        """`owners` names the tensor of each row."""
-        for owner, digest, squares in zip(itertools.cycle(owners), found.digests, found.squares):
-            self.digests[owner] += digest
-            self.squares[owner] += squares  # type: ignore[assignment]
-
-    def update(self, other: Sums) -> None:
-        self.squares.update(other.squares)
-        self.digests.update(other.digests)
-        self.incomplete |= other.incomplete
 
 
 def run(program: Program, rows: list[int], numbers: list[float]) -> Findings:

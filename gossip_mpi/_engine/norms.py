@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from gossip_mpi._engine import native
+from gossip_mpi._engine.flags import Sums
 from gossip_mpi._engine.kernels import addressable
-from gossip_mpi._engine.native import Sums
 from gossip_mpi._engine.vector import Program
 from gossip_mpi._ops.collectives import wide
 

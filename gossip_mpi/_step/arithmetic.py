@@ -11,11 +11,10 @@ import torch
 from torch import Tensor
 
 from gossip_mpi._engine import aliases
-from gossip_mpi._engine.flags import Flags
+from gossip_mpi._engine.flags import Flags, Sums
 from gossip_mpi._engine.kernels import Pass, Shaped
 from gossip_mpi._engine.layout import Bucket, Piece
 from gossip_mpi._engine.mixer import Inputs
-from gossip_mpi._engine.native import Sums
 from gossip_mpi._engine.packing import Flat
 from gossip_mpi._ops.collectives import wide
 from gossip_mpi._step import rate, values
@@ -116,8 +115,8 @@ class Arithmetic:
         flats: dict[Hashable, Flat] = {} if z is None else {Operand.NEXT: z}
         if inputs and overrides(self._rule, "whole_mixed"):
             flats[Operand.MIXED] = self._whole_mixed(bucket, inputs)
-        self._run("finish" if z is None else "relay", bucket, inputs, flats, flags := Flags())
-        self.measured.update(flags.measured)
+        flags = Flags(measured=self.measured)
+        self._run("finish" if z is None else "relay", bucket, inputs, flats, flags)
         return flags
 
     def finish_alone(self, buckets: Sequence[Bucket]) -> None:

@@ -71,6 +71,12 @@ def test_a_loop_that_clips(parts, no_sync, weights):
     assert_close(model, expected)
 
 
+@pytest.fixture(params=["loop", "torch"])
+def each_path(request, monkeypatch):
+    if request.param == "torch":
+        monkeypatch.setattr(native, "computes", lambda dtype: False)
+
+
 EDITS = {
     "negate": torch.neg,
     "reverse": lambda grad: grad.flip(0),
@@ -78,11 +84,9 @@ EDITS = {
 }
 
 
-@pytest.mark.parametrize("compiled", [True, False])
+@pytest.mark.usefixtures("each_path")
 @pytest.mark.parametrize("edit", EDITS)
-def test_an_edit_between_two_passes_counts_though_it_keeps_the_norm(edit, compiled, monkeypatch):
-    if not compiled:
-        monkeypatch.setattr(native, "computes", lambda dtype: False)
+def test_an_edit_between_two_passes_counts_though_it_keeps_the_norm(edit):
     model, opt, expected, _ = pair()
     for each, ranks in (model, [gm.rank()]), (expected, range(3)):
         (sum(loss(each, rank, 0) for rank in ranks) / len(ranks)).backward()
@@ -94,10 +98,8 @@ def test_an_edit_between_two_passes_counts_though_it_keeps_the_norm(edit, compil
     opt.step()
 
 
-@pytest.mark.parametrize("compiled", [True, False])
-def test_an_equal_copy_of_the_mean_is_no_edit(compiled, monkeypatch):
-    if not compiled:
-        monkeypatch.setattr(native, "computes", lambda dtype: False)
+@pytest.mark.usefixtures("each_path")
+def test_an_equal_copy_of_the_mean_is_no_edit():
     model, opt, expected, plain = pair()
     for part in range(1 + gm.rank()):
         loss(model, gm.rank(), 0, part).backward()
